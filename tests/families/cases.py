@@ -1,0 +1,73 @@
+"""Assemble one family's model and inputs."""
+
+import dataclasses
+import importlib
+
+import torch
+from transformers import PreTrainedModel
+
+from .configs import shrink
+from .discovery import rotary_families
+from .recipes import RECIPES, Recipe
+from .weights import randomize
+
+_MAX_PARAMETERS = 30_000_000
+_HEADS = ("ForConditionalGeneration", "ForCausalLM", "ForMaskedLM", "ForCTC", "Model", "")
+_OUTPUTS = ("logits", "last_hidden_state")
+
+
+@dataclasses.dataclass
+class Case:
+    """A tiny model in eval mode, and keyword arguments that make its rotation run."""
+
+    model: PreTrainedModel
+    inputs: dict
+    generates: bool
+    output_name: str | None = None
+
+    def output(self):
+        """Run the forward pass and return the logits or the main hidden state, the same on every call."""
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            result = self.model(**self.inputs)
+        if self.output_name:
+            return getattr(result, self.output_name)
+        return next(result[name] for name in _OUTPUTS if name in result)
+
+
+def _model_class(family, name):
+    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    if name:
+        return getattr(module, name)
+    # The shortest name with the preferred head is the top-level model, not one of its parts.
+    names = sorted(module.__all__, key=len)
+    return next(getattr(module, name) for head in _HEADS for name in names if name.endswith(head))
+
+
+def _with_overrides(default, settings, overrides):
+    text = default.get_text_config(decoder=True)
+    for name in default.sub_configs:
+        if getattr(default, name, None) is text:
+            return settings | {name: settings.get(name, {}) | overrides}
+    return settings | overrides
+
+
+def build(family, **text_config_overrides):
+    """Return the family's `Case`, the same on every call. Overrides go to the text config, if there is one."""
+    if family not in rotary_families():
+        raise ValueError(f"{family!r} is not a rotary family of the installed transformers")
+    recipe = RECIPES.get(family, Recipe())
+    model_class = _model_class(family, recipe.model)
+    default = model_class.config_class()
+    config = shrink(default, _with_overrides(default, recipe.settings, text_config_overrides))
+
+    with torch.random.fork_rng(devices=[]):
+        with torch.device("meta"):
+            size = model_class(config).num_parameters()
+        if size > _MAX_PARAMETERS:
+            raise ValueError(f"{family} still has {size:,} parameters after shrinking")
+        torch.manual_seed(0)
+        model = model_class(config).float().eval()
+        randomize(model)
+        inputs = recipe.inputs(model)
+    return Case(model, inputs, recipe.generates and model.can_generate(), recipe.output)
