@@ -1,13 +1,17 @@
 """Assemble one family's model and inputs."""
 
+import copy
 import dataclasses
 import importlib
+import inspect
 
 import torch
 from transformers import PreTrainedModel
 
 from .configs import shrink
 from .discovery import rotary_families
+from .images import grid_image
+from .inputs import text
 from .recipes import RECIPES, Recipe
 from .weights import randomize
 
@@ -29,7 +33,8 @@ class Case:
         """Run the forward pass and return the logits or the main hidden state, the same on every call."""
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            result = self.model(**self.inputs)
+            # A copy, because some models write to their inputs (the video trackers keep their state there).
+            result = self.model(**copy.deepcopy(self.inputs))
         if self.output_name:
             return getattr(result, self.output_name)
         return next(result[name] for name in _OUTPUTS if name in result)
@@ -40,16 +45,21 @@ def _model_class(family, name):
     if name:
         return getattr(module, name)
     # The shortest name with the preferred head is the top-level model, not one of its parts.
-    names = sorted(module.__all__, key=len)
+    names = sorted((name for name in module.__all__ if "PreTrained" not in name), key=len)
     return next(getattr(module, name) for head in _HEADS for name in names if name.endswith(head))
 
 
 def _with_overrides(default, settings, overrides):
-    text = default.get_text_config(decoder=True)
+    text_config = default.get_text_config(decoder=True)
     for name in default.sub_configs:
-        if getattr(default, name, None) is text:
+        if getattr(default, name, None) is text_config:
             return settings | {name: settings.get(name, {}) | overrides}
     return settings | overrides
+
+
+def _usual_inputs(model):
+    takes_grid = "image_grid_thw" in inspect.signature(model.forward).parameters
+    return grid_image(model) if takes_grid else text(model)
 
 
 def build(family, **text_config_overrides):
@@ -69,5 +79,6 @@ def build(family, **text_config_overrides):
         torch.manual_seed(0)
         model = model_class(config).float().eval()
         randomize(model)
-        inputs = recipe.inputs(model)
+        with torch.no_grad():
+            inputs = (recipe.inputs or _usual_inputs)(model)
     return Case(model, inputs, recipe.generates and model.can_generate(), recipe.output)
