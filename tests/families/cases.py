@@ -1,9 +1,11 @@
 """Assemble one family's model and inputs."""
 
+import contextlib
 import copy
 import dataclasses
 import importlib
 import inspect
+from unittest import mock
 
 import torch
 from transformers import PreTrainedModel
@@ -36,7 +38,8 @@ class Case:
             # A copy, because some models write to their inputs (the video trackers keep their state there).
             result = self.model(**copy.deepcopy(self.inputs))
         if self.output_name:
-            return getattr(result, self.output_name)
+            value = getattr(result, self.output_name)
+            return value if torch.is_tensor(value) else value[0]
         return next(result[name] for name in _OUTPUTS if name in result)
 
 
@@ -57,6 +60,13 @@ def _with_overrides(default, settings, overrides):
     return settings | overrides
 
 
+def _without_loss_backends(family, model_class):
+    """EoMT asks for scipy when it is constructed, though only its training loss uses it."""
+    if family != "eomt_dinov3":
+        return contextlib.nullcontext()
+    return mock.patch(f"{model_class.__module__}.requires_backends")
+
+
 def _usual_inputs(model):
     takes_grid = "image_grid_thw" in inspect.signature(model.forward).parameters
     return grid_image(model) if takes_grid else text(model)
@@ -71,7 +81,7 @@ def build(family, **text_config_overrides):
     default = model_class.config_class()
     config = shrink(default, _with_overrides(default, recipe.settings, text_config_overrides))
 
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), _without_loss_backends(family, model_class):
         with torch.device("meta"):
             size = model_class(config).num_parameters()
         if size > _MAX_PARAMETERS:

@@ -19,7 +19,7 @@ LAYERS = 4
 
 _DEPTH = r"num_hidden_layers|num_layers|n_layers?|depth"
 _SPECIAL = r".*(token_ids?|token_index|_id)"
-_LAYER_INDICES = r".*_indexes|intermediate_layers_indices|cross_attention_layers|vision_feature_layer|target_layer_ids"
+_LAYER_INDICES = r".*_indexes|intermediate_layers_indices|cross_attention_layers"
 
 # The first pattern that matches a whole name gives the upper limit of that integer attribute.
 _LIMITS = {
@@ -31,6 +31,7 @@ _LIMITS = {
     r"mamba_d_ssm": 2 * WIDTH,
     # An indexer has an effect only if it must leave tokens out. With few heads its scores tie at zero.
     r"index_topk|indexer_budget": 8,
+    r"index_kpool": 2,
     r"index(er)?_n_heads": 16,
     r"(.*_)?(head_dim|dim_head)|kv_channels|query_pre_attn_scalar|mamba_d_head": HEAD_DIM,
     r"(.*_)?(num_key_value_heads|num_kv_heads|num_query_groups)|linear_num_key_heads": 2,
@@ -42,7 +43,7 @@ _LIMITS = {
     r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num|num_codebooks|num_quantizers": 4,
     r"n_groups?|topk_group|first_k_dense_replace|num_res_blocks": 1,
     _DEPTH: LAYERS,
-    r".*_num_(hidden_)?layers|.*coder_layers|resampler_depth|num_global_layers": 2,
+    r".*_num_(hidden_)?layers|.*coder_layers|resampler_depth|num_global_layers|num_blocks": 2,
 }
 
 

@@ -32,14 +32,16 @@ def _image_prompt(model, **image):
     return _with_token_types(model, prompt((model.config.image_token_id, count)) | image)
 
 
-def grid_image(model, flat=True, **extra):
+def grid_image(model, flat=True, grids=_IMAGE_GRIDS, **extra):
     """Text around an image given as a list of patches, the way of Qwen2-VL."""
-    grids = torch.tensor(_IMAGE_GRIDS)
+    grids = torch.tensor(grids)
     pixels = _patches(model.config.vision_config, grids, flat)
     return _image_prompt(model, pixel_values=pixels, image_grid_thw=grids, **extra)
 
 
 grid_image_unflattened = functools.partial(grid_image, flat=False)
+# A token ends each line of the image, so only equal grids give rows of equal length.
+grid_image_lines = functools.partial(grid_image, grids=_IMAGE_GRIDS[:1] * BATCH)
 grid_image_merged = functools.partial(grid_image, image_merge_sizes=torch.full((BATCH,), 2))
 
 
@@ -54,12 +56,8 @@ def grid_video(model, frames_apart=False):
     config, image = model.config, grid_image(model)
     grids = torch.tensor(_VIDEO_GRIDS)
     frames, per_frame = 2, 6
-    # GLM writes a video with image tokens, and marks it by the tokens at its ends.
-    marked = hasattr(config, "video_start_token_id")
-    token = config.image_token_id if marked else config.video_token_id
+    token = config.video_token_id
     video = prompt(*[(token, per_frame)] * frames if frames_apart else [(token, frames * per_frame)])["input_ids"]
-    if marked:
-        video[:, 2], video[:, -3] = config.video_start_token_id, config.video_end_token_id
     input_ids = torch.cat([image["input_ids"], video], dim=1)
     return image | {
         "input_ids": input_ids,
@@ -71,6 +69,47 @@ def grid_video(model, frames_apart=False):
 
 
 grid_video_frames = functools.partial(grid_video, frames_apart=True)
+
+
+def glm_video(model):
+    """An image in the first row and a video in the second.
+
+    GLM writes both with the image token and refuses `pixel_values` together with `pixel_values_videos`. Its tower
+    takes a video frame by frame, so the frames travel with the image; the positions are still a video's.
+    """
+    config = model.config
+    image = torch.cat([prompt((config.image_token_id, 12))["input_ids"][0], tokens(2)])
+    video = prompt(*[(config.image_token_id, 6)] * 2)["input_ids"][0]
+    input_ids = torch.stack([image, video])
+    grids = torch.tensor([[1, 6, 8], [1, 4, 6], [1, 4, 6]])
+    return {
+        "input_ids": input_ids,
+        "attention_mask": torch.ones_like(input_ids),
+        "mm_token_type_ids": (input_ids == config.image_token_id) * torch.tensor([[1], [2]]),
+        "pixel_values": _patches(config.vision_config, grids),
+        "image_grid_thw": grids,
+        "video_grid_thw": torch.tensor([[2, 4, 6]]),
+    }
+
+
+def bracketed_image(model):
+    inputs = grid_image(model)
+    inputs["input_ids"][:, 3] = model.config.image_start_token_id
+    inputs["input_ids"][:, -5] = model.config.image_end_token_id
+    return inputs
+
+
+def image_and_sound(model):
+    image, sound = grid_image(model), prompt((model.config.audio_token_id, 6))
+    audio = model.config.audio_config
+    return (
+        image
+        | {name: torch.cat([image[name], sound[name]], dim=1) for name in sound}
+        | {
+            "input_features": torch.randn(BATCH, audio.feature_size, 6 * 8),
+            "chunk_sample_lengths": torch.full((BATCH,), 6 * audio.samples_per_token),
+        }
+    )
 
 
 def omni_image(model):
@@ -132,7 +171,7 @@ def molmo3_image(model):
         image_token_pooling=pooling.repeat(BATCH, 1),
         image_grids=torch.tensor([[0, 0, 2, 2]] * BATCH),
         image_num_crops=torch.ones(BATCH, dtype=torch.long),
-        image_position_ids=_coordinates(4, 4).repeat(BATCH, 1, 1),
+        image_position_ids=_coordinates(1, 4, 4).repeat(BATCH, 1, 1),
     )
 
 
@@ -144,7 +183,7 @@ def idefics_image(model):
 
 def two_axis_text(model):
     """Text with different positions on the two axes, as image patches have."""
-    return text(model) | {"position_ids": _coordinates(2, 7).T[:, None].repeat(1, BATCH, 1)}
+    return text(model) | {"position_ids": 3 * _coordinates(2, 7).T[:, None].repeat(1, BATCH, 1)}
 
 
 def robot_observation(model):

@@ -62,6 +62,12 @@ def audio_prompt(*shape, frames):
     return make
 
 
+def speech_prompt(model):
+    inputs = text(model)
+    inputs["input_ids"][:, -1] = model.config.audio_bos_token_id
+    return inputs
+
+
 def protein_and_text(model):
     protein = tokens()
     return text(model) | {"protein_input_ids": protein, "protein_attention_mask": torch.ones_like(protein)}

@@ -2,7 +2,7 @@
 
 from . import images
 from .configs import HEAD_DIM, VOCAB, WIDTH
-from .inputs import audio_prompt, both, decoder_text, ids, noise, protein_and_text, protein_atoms, text
+from .inputs import audio_prompt, both, decoder_text, ids, noise, protein_and_text, protein_atoms, speech_prompt, text
 
 
 class Recipe:
@@ -45,6 +45,7 @@ _HIERA = {
     },
 }
 _SAM2 = {"image_size": 128, "prompt_encoder_config": {"image_size": 128}, "memory_attention_rope_feat_sizes": [8, 8]}
+_ADAPTER = {"vision_feature_layer": [3, 1]}
 _DAC = {"dac_config": {"encoder_hidden_size": 4, "decoder_hidden_size": 32, "downsampling_ratios": [2, 4]}}
 # The default tower needs timm; any image classifier can stand in for it.
 _FRAMES = {"vision_config": {"model_type": "vit", "image_size": 32, "num_labels": 16}}
@@ -58,6 +59,8 @@ _ROTARY = {"position_embeddings_type": "rotary"}
 _TABLE = {
     # Text: default configs that do not build, or have no rotary layer.
     "bamba": Recipe(attn_layer_indices=[1, 3]),
+    # The stock model cannot make a cache from its own config.
+    "blt": Recipe(use_cache=False),
     "dbrx": Recipe(attn_config={"rope_theta": 10000.0, "clip_qkv": 8.0}),
     "deepseek_v2": Recipe(num_experts_per_tok=2),
     "deepseek_v4": Recipe(
@@ -78,15 +81,19 @@ _TABLE = {
         num_loops=1,
     ),
     "evolla": Recipe(protein_and_text, model="EvollaForProteinText2Text", aligner_num_add_layers=2),
-    "gemma3n": Recipe(model="Gemma3nForCausalLM", num_kv_shared_layers=0),
+    "falcon_h1": Recipe(mamba_d_head="auto"),
+    # The vision tower of the full model needs timm.
+    "gemma3n": Recipe(model="Gemma3nForCausalLM", intermediate_size=WIDTH, num_kv_shared_layers=0),
     "granitemoehybrid": Recipe(layer_types=_HYBRID, position_embedding_type="rope"),
     "hrm_text": Recipe(num_hidden_layers=2, num_layers_per_stack=None, L_cycles=1, L_bp_cycles=[1]),
     "hunyuan_v1_dense hunyuan_v1_moe ministral": Recipe(head_dim=HEAD_DIM),
     "kolibri1_1": Recipe(index_layers=None, kv_source_layers=None, index_num_heads=2),
     "lfm2_moe": Recipe(layer_types=["conv", "full_attention"] * 2),
-    "muse_glimmer_assistant": Recipe(noise(noise_embeds=[6, WIDTH], context_hidden_states=[12, 2 * WIDTH])),
+    "muse_glimmer_assistant": Recipe(
+        noise(noise_embeds=[6, WIDTH], context_hidden_states=[12, WIDTH]), target_layer_ids=[1]
+    ),
     "nemotron": Recipe(num_key_value_heads=2),
-    "neomme": Recipe(images.two_axis_text),
+    "neomme": Recipe(images.two_axis_text, residual_multiplier=1.0),
     "t5gemma t5gemma2": Recipe(both(text, decoder_text)),
     "timesfm2_5": Recipe(
         noise(past_values=[448]), model="TimesFm2_5ModelForPrediction", output="mean_predictions", context_length=448
@@ -94,12 +101,11 @@ _TABLE = {
     "zamba2": Recipe(use_mem_rope=True, chunk_size=16),
     # Vision and language.
     "qwen2_vl qwen2_5_vl": Recipe(images.grid_video, text_config=_CHUNKED),
-    "qwen3_vl qwen3_vl_moe": Recipe(images.grid_video_frames, text_config=_INTERLEAVED),
+    "qwen3_vl qwen3_vl_moe qwen4 qwen4_moe": Recipe(images.grid_video_frames, text_config=_INTERLEAVED),
     "qwen3_5 qwen3_5_moe": Recipe(images.grid_video_frames, text_config=_QWEN3_5),
-    "qwen4 qwen4_moe": Recipe(images.grid_video_frames, text_config=_QWEN3_5),
     "qwen4_exp": Recipe(
         images.grid_video_frames,
-        text_config=_mrope(11, 11, 10, indexer_n_heads=16, indexer_kv_heads=1, indexer_head_dim=HEAD_DIM)
+        text_config=_mrope(24, 20, 20, indexer_n_heads=16, indexer_kv_heads=1, indexer_head_dim=HEAD_DIM)
         | {"indexer_budget": 8, "indexer_compress_ratio": 4},
     ),
     "qwen2_5_omni": Recipe(
@@ -114,7 +120,7 @@ _TABLE = {
         text_config=_INTERLEAVED,
         vision_start_token_id=VOCAB - 1,
     ),
-    "glm4v glm4v_moe glm_ocr": Recipe(images.grid_video_frames, text_config=_GLM),
+    "glm4v glm4v_moe glm_ocr": Recipe(images.glm_video, text_config=_GLM),
     "glm_image": Recipe(images.glm_image, text_config=_GLM, vq_config={"latent_channels": WIDTH}),
     "apertus1p5": Recipe(
         image_token_offset=128,
@@ -122,7 +128,7 @@ _TABLE = {
         vision_config={"codebook_size": 32, "latent_channels": 32},
         audio_config={"codebook_size": 32},
     ),
-    "chameleon": Recipe(vocabulary_map={"<image>": VOCAB - 1, "IMGIMGBZ": VOCAB - 2}),
+    "chameleon": Recipe(vocabulary_map={"<image>": VOCAB - 1}),
     "emu3": Recipe(vocabulary_map={"<image>": VOCAB - 1, "<|extra_200|>": VOCAB - 2}),
     "cohere_compass": Recipe(
         text_config=_INTERLEAVED
@@ -146,16 +152,23 @@ _TABLE = {
         text_config=_GEMMA4 | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
     ),
     "dots3_note": Recipe(
+        images.image_and_sound,
         text_config={f"swa_{name}": 4 for name in ("num_attention_heads", "num_key_value_heads")}
         | {f"swa_{name}": 32 for name in ("q_lora_rank", "kv_lora_rank", "head_dim", "v_head_dim")}
-        | {"swa_qk_nope_head_dim": 24}
+        | {"swa_qk_nope_head_dim": 24},
     ),
     "embedding_gemma2": Recipe(images.gemma4_image, text_config=_GEMMA4, vision_config={"model_type": "gemma4_vision"}),
     "ernie4_5_vl_moe": Recipe(text_config=_mrope(22, 22, 20, moe_intermediate_size=[64, 32])),
     "gemma4": Recipe(images.gemma4_image, text_config=_GEMMA4, vision_config={}),
     "gemma4_unified": Recipe(text_config=_GEMMA4),
     "granite4_vision": Recipe(deepstack_layer_map=[[-1, 0]], downsample_rate="1/7", spatial_target_layers=[1]),
-    "hunyuan_vl": Recipe(text_config=_mrope(16, 16, 16, 16, head_dim=HEAD_DIM), vision_config={"max_image_size": 256}),
+    "granite_docling": Recipe(text_config={"attention_multiplier": 0.2, "embedding_multiplier": 1.0}),
+    "hy_v4_vl": Recipe(images.grid_image_lines),
+    "hunyuan_vl": Recipe(
+        images.grid_image_lines,
+        text_config=_mrope(16, 16, 16, 16, head_dim=HEAD_DIM),
+        vision_config={"max_image_size": 256},
+    ),
     "idefics": Recipe(images.idefics_image, model="IdeficsForVisionText2Text", vision_config={"image_size": 28}),
     "inkling2": Recipe(images.grid_image_channels_last),
     "kimi_k25": Recipe(images.grid_image_unflattened),
@@ -168,20 +181,35 @@ _TABLE = {
         | {"index_block_size": 4, "index_topk_blocks": 3}
     ),
     "mistral_large4": Recipe(images.pixtral_image),
-    "molmo3": Recipe(images.molmo3_image, vision_config={"image_size": [56, 56], "num_position_embeddings": 16}),
+    "molmo2": Recipe(adapter_config=_ADAPTER),
+    "molmo3": Recipe(
+        images.molmo3_image,
+        adapter_config=_ADAPTER,
+        vision_config={"image_size": [56, 56], "num_position_embeddings": 16},
+    ),
     "muse_glimmer": Recipe(out_hidden_size=4 * WIDTH),
-    "muse_spark": Recipe(out_hidden_size=4 * WIDTH, audio_config={"hidden_sizes": (8, 8, 8, 8)}),
+    "muse_spark": Recipe(
+        out_hidden_size=4 * WIDTH, text_config={"qk_scale_factor": 2.0}, audio_config={"hidden_sizes": (8, 8, 8, 8)}
+    ),
+    "ovis2_5": Recipe(images.bracketed_image),
+    "phi4_multimodal": Recipe(audio_config={"ext_pw_out_channel": WIDTH, "depthwise_separable_out_channel": WIDTH}),
     "paddleocr_vl": Recipe(images.grid_image_unflattened, text_config=_CHUNKED),
     "pi05": Recipe(images.robot_observation, chunk_size=6, vlm_config={"vision_config": {"image_size": 28}}),
     "step3p7": Recipe(images.square_image, text_config={"sliding_window": 512}, vision_config={"image_size": 112}),
     "unlimited_ocr": Recipe(vision_config={"sam_config": _SAM_TOWER}),
     "video_llama_3": Recipe(images.grid_image_merged),
     # Vision alone.
-    "dinov3_vit pixtral sapiens2": Recipe(_PICTURE),
-    "efficientloftr": Recipe(_IMAGE_PAIR, stage_num_blocks=[1, 1, 1, 1], out_features=[16, 32, 64, WIDTH]),
-    "eomt_dinov3": Recipe(
-        noise(pixel_values=[3, 64, 64]), output="masks_queries_logits", image_size=64, num_blocks=2, num_queries=4
+    "dinov3_vit pixtral": Recipe(_PICTURE),
+    "sapiens2": Recipe(_PICTURE, num_key_value_heads_per_layer=[4, 2, 2, 4]),
+    # The features, because the matches made from them jump under rounding noise.
+    "efficientloftr": Recipe(
+        _IMAGE_PAIR,
+        output="feature_maps",
+        stage_num_blocks=[1, 1, 1, 1],
+        out_features=[16, 32, 64, WIDTH],
+        num_attention_heads=8,
     ),
+    "eomt_dinov3": Recipe(noise(pixel_values=[3, 64, 64]), output="masks_queries_logits", image_size=64, num_queries=4),
     "lightglue": Recipe(_IMAGE_PAIR, output="matching_scores", filter_threshold=0.0),
     "mlcd": Recipe(noise(pixel_values=[3, 56, 84])),
     "sam3": Recipe(images.sam3_image, output="pred_masks", vision_config=_SAM3_TOWER),
@@ -190,6 +218,7 @@ _TABLE = {
         images.tracked_video,
         output="pred_masks",
         vision_config=_HIERA,
+        perceiver_resampler_attention_head_dim=64,
         memory_attention_rope_k_sizes=[4, 4],
         perceiver_resampler_num_latents=16,
         perceiver_resampler_num_latents_2d=16,
@@ -199,6 +228,7 @@ _TABLE = {
         images.tracked_video,
         output="pred_masks",
         vision_config=_SAM3_TOWER,
+        image_size=112,
         prompt_encoder_config={"image_size": 112},
         memory_attention_rope_feat_sizes=[8, 8],
     ),
@@ -207,6 +237,8 @@ _TABLE = {
     "clvp": Recipe(
         both(text, noise(input_features=[80, 16])),
         output="text_embeds",
+        # The stock generate fails unless asked to return a dict.
+        generates=False,
         decoder_config={"num_mel_attn_blocks": 1},
     ),
     "cohere_asr_v2": Recipe(
@@ -215,16 +247,23 @@ _TABLE = {
     ),
     "dia": Recipe(both(text, ids(decoder_input_ids=[12, 9]))),
     "glmasr": Recipe(audio_prompt(128, 48, frames=48), audio_config={"intermediate_size": 4 * WIDTH}),
-    "kyutai_speech_to_text": Recipe(ids(input_ids=[14, 5])),
+    # Its forward takes text and audio codes stacked, and its generate takes them apart.
+    "kyutai_speech_to_text": Recipe(ids(input_ids=[14, 5]), generates=False),
     "lasr": Recipe(noise(input_features=[64, 128])),
-    "liquid_codec": Recipe(noise(input_features=[72, 641]), output="audio_values"),
+    "liquid_codec": Recipe(noise(input_features=[1923, 72]), output="audio_values"),
     "mimi pocket_tts_audio_tokenizer": Recipe(_WAVE, output="audio_values"),
-    "moonshine": Recipe(both(noise(input_values=[6000]), decoder_text)),
+    "moonshine": Recipe(
+        both(noise(input_values=[6000]), decoder_text), encoder_num_key_value_heads=4, decoder_num_key_value_heads=4
+    ),
     "moonshine_streaming": Recipe(both(noise(input_values=[4800]), decoder_text), num_key_value_heads=4),
     "moshi": Recipe(both(text, ids(user_audio_codes=[4, 14], moshi_audio_codes=[4, 14]))),
     "musicflamingo": Recipe(audio_prompt(128, 48, frames=48), audio_config={"max_source_positions": 24}),
-    "nemotron3_5_transcribe": Recipe(audio_prompt(96, 128, frames=96)),
+    "nemotron3_5_transcribe": Recipe(
+        audio_prompt(96, 128, frames=96),
+        text_config={"layers_block_type": ["linear_attention", "full_attention", "moe"]},
+    ),
     "nemotron3_diarization": Recipe(noise(input_features=[96, 128])),
+    # These two rotate by the index of the head, not of the frame, so the rotation cancels in every score.
     "neucodec xcodec2": Recipe(_XCODEC, output="audio_values", encoder_hidden_size=4, quantization_dim=2 * WIDTH),
     "pe_audio": Recipe(both(text, noise(input_values=[1, 96])), output="audio_embeds", audio_config=_DAC),
     "pe_video": Recipe(both(text, _CLIP), output="video_embeds", video_config=_FRAMES),
@@ -233,10 +272,12 @@ _TABLE = {
         output="audio_video_embeds",
         audio_video_config={"audio_config": _DAC, "video_config": _FRAMES},
     ),
+    "pocket_tts gradium_phonon_tts": Recipe(speech_prompt, output="last_hidden_state"),
     "seamless_m4t": Recipe(
         both(noise(input_features=[24, 160]), decoder_text), model="SeamlessM4TForSpeechToText", **_ROTARY
     ),
-    "voxtral_realtime": Recipe(both(text, noise(input_features=[128, 14 * 8]))),
+    # Its forward wants as much audio as text, and its generate wants more.
+    "voxtral_realtime": Recipe(both(text, noise(input_features=[128, 14 * 8])), generates=False),
     "wav2vec2_bert": Recipe(noise(input_features=[14, 160]), vocab_size=32, **_ROTARY),
     "wav2vec2_conformer": Recipe(noise(input_values=[4800]), vocab_size=32, conv_dim=[32] * 7, **_ROTARY),
 }
