@@ -1,0 +1,37 @@
+"""Every private name of PyTorch's that ropewalk uses. tests/test_private_names.py pins their behaviour."""
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+# The stand-ins with which the compiler traces a backward pass.
+TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+
+# Twice as quick as their public forms, torch.empty_strided and torch.autograd.graph.increment_version.
+empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+increment_version = torch._C._increment_version
+
+dispatch_keys = torch._C._dispatch_keys
+dispatch_modes = torch._C._len_torch_dispatch_stack
+_functorch_active = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
+
+
+def transform_active() -> bool:
+    """Whether vmap, torch.func, forward-mode autograd or torch.jit.trace is watching."""
+    return _functorch_active() or forward_ad._current_level >= 0 or _jit_tracing()
+
+
+def _ordinary_keys(*backends: str) -> frozenset[int]:
+    key, key_set = torch._C.DispatchKey, torch._C.DispatchKeySet
+    found = set()
+    for backend in backends:
+        inference = key_set(getattr(key, backend)).add(getattr(key, f"Autocast{backend}"))
+        tracked = inference.add(key.ADInplaceOrView).add(getattr(key, f"Autograd{backend}"))
+        found |= {inference.raw_repr(), tracked.raw_repr()}
+    return frozenset(found)
+
+
+# Dense tensors whose memory holds their values: not sparse, nested, batched, lazily negated or wrapped.
+ORDINARY_KEYS = _ordinary_keys("CPU", "CUDA")

@@ -1,0 +1,1 @@
+"""The rotation op and its backends."""

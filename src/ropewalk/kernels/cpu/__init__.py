@@ -1,0 +1,1 @@
+"""The CPU backend: Numba workers on PyTorch's own threads."""

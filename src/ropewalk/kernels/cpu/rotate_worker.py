@@ -1,0 +1,192 @@
+"""The rotation kernel: explicit vectors, which LLVM lowers for whatever CPU it runs on.
+
+A job is an array of int64, with strides and addresses in bytes:
+
+    header     boxes, then the row: pairs, first rotated channel, channels to copy before and after, sign of the angle
+    each box   tensor, rows, then LOOPS + 2 times (size, input stride, output stride, table stride):
+               the box's origin, its channels, and its loops from the innermost outwards
+    addresses  the table, then the input and the output of each tensor
+
+The intrinsics share this file with the worker because Numba's disk cache watches only the worker's own file.
+"""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ropewalk.kernels.cpu.runtime import SHARES, compile_worker
+
+HEADER = 6
+LOOPS = 5
+BOX = 2 + 4 * (LOOPS + 2)
+
+_I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_TRIPLE = types.UniTuple(types.int64, 3)
+
+
+class _Half(ir.Type):
+    def _to_string(self) -> str:
+        return "half"
+
+
+class _Vectors:
+    """Emits loads, stores and arithmetic on vectors of one storage format."""
+
+    def __init__(self, builder: ir.IRBuilder, storage: str, lanes: int) -> None:
+        self.builder, self.storage, self.lanes = builder, storage, lanes
+        self.real = ir.DoubleType() if storage == "float64" else ir.FloatType()
+        self.stored = {"bfloat16": _I16, "float16": _Half()}.get(storage, self.real)
+
+    def of(self, element: ir.Type) -> ir.VectorType:
+        return ir.VectorType(element, self.lanes)
+
+    def integers(self, value: int) -> ir.Constant:
+        return ir.Constant(self.of(_I32), [value] * self.lanes)
+
+    def read(self, address: ir.Value, element: ir.Type) -> ir.Value:
+        return self.builder.load(self.builder.inttoptr(address, self.of(element).as_pointer()), align=1)
+
+    def load(self, address: ir.Value) -> ir.Value:
+        build, value = self.builder, self.read(address, self.stored)
+        if self.storage == "bfloat16":
+            return build.bitcast(build.shl(build.zext(value, self.of(_I32)), self.integers(16)), self.of(self.real))
+        return build.fpext(value, self.of(self.real)) if self.storage == "float16" else value
+
+    def store(self, value: ir.Value, address: ir.Value) -> None:
+        build = self.builder
+        if self.storage == "bfloat16":  # to nearest, ties to even
+            bits = build.bitcast(value, self.of(_I32))
+            odd = build.and_(build.lshr(bits, self.integers(16)), self.integers(1))
+            rounded = build.add(build.add(bits, self.integers(0x7FFF)), odd)
+            rounded = build.or_(rounded, build.sext(build.fcmp_unordered("uno", value, value), self.of(_I32)))
+            value = build.trunc(build.lshr(rounded, self.integers(16)), self.of(_I16))
+        elif self.storage == "float16":
+            value = build.fptrunc(value, self.of(self.stored))
+        build.store(value, build.inttoptr(address, value.type.as_pointer()), align=1)
+
+    def pick(self, value: ir.Value, indices: list[int]) -> ir.Value:
+        return self.builder.shuffle_vector(value, value, ir.Constant(self.of(_I32), indices))
+
+    def splat(self, integer: ir.Value) -> ir.Value:
+        scalar = self.builder.sitofp(integer, self.real)
+        vector = self.builder.insert_element(ir.Constant(self.of(self.real), None), scalar, _I32(0))
+        return self.pick(vector, [0] * self.lanes)
+
+    def turned(self, own: ir.Value, cos: ir.Value, partner: ir.Value, sin: ir.Value) -> ir.Value:
+        """own * cos + partner * sin, rounded the same way on every path."""
+        name = f"llvm.fmuladd.v{self.lanes}{self.real.intrinsic_name}"
+        fused = cgutils.get_or_insert_function(self.builder.module, ir.FunctionType(own.type, [own.type] * 3), name)
+        return self.builder.call(fused, [own, cos, self.builder.fmul(partner, sin)])
+
+    def turn_apart(self, first: list[ir.Value], second: list[ir.Value], sign: ir.Value) -> None:
+        """Turn pairs whose members lie in two runs, each given as (input, output, table) addresses."""
+        a, b, cos = self.load(first[0]), self.load(second[0]), self.read(first[2], self.real)
+        sin = self.builder.fmul(self.read(second[2], self.real), self.splat(sign))
+        self.store(self.turned(a, cos, b, self.builder.fneg(sin)), first[1])
+        self.store(self.turned(b, cos, a, sin), second[1])
+
+    def turn_together(self, run: list[ir.Value], sign: ir.Value) -> None:
+        """Turn pairs whose members alternate in one run."""
+        x, table, each = self.load(run[0]), self.read(run[2], self.real), range(self.lanes)
+        signs = self.builder.fmul(ir.Constant(x.type, [-1.0, 1.0] * (self.lanes // 2)), self.splat(sign))
+        cos = self.pick(table, [lane & ~1 for lane in each])
+        sin = self.builder.fmul(self.pick(table, [lane | 1 for lane in each]), signs)
+        self.store(self.turned(x, cos, self.pick(x, [lane ^ 1 for lane in each]), sin), run[1])
+
+
+@intrinsic(prefer_literal=True)
+def _turn(typing: Any, storage: Any, adjacent: Any, count: Any, at: Any, steps: Any, pairs: Any, sign: Any) -> Any:
+    """Turn `count` pairs at the (input, output, table) addresses `at`, and return the next pair's addresses.
+
+    `steps` are the bytes from one channel to the next; more than one pair at a time needs dense channels.
+    """
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        here, strides = (cgutils.unpack_tuple(builder, each) for each in arguments[3:5])
+        lanes, alternate = count.literal_value, adjacent.literal_value
+
+        def ahead(channels: ir.Value) -> list[ir.Value]:
+            return [builder.add(a, builder.mul(step, channels)) for a, step in zip(here, strides, strict=True)]
+
+        if alternate and lanes > 1:
+            _Vectors(builder, storage.literal_value, 2 * lanes).turn_together(here, arguments[6])
+        else:
+            partners = ahead(_I64(1) if alternate else arguments[5])
+            _Vectors(builder, storage.literal_value, lanes).turn_apart(here, partners, arguments[6])
+        return context.make_tuple(builder, _TRIPLE, ahead(_I64(2 * lanes if alternate else lanes)))
+
+    return _TRIPLE(storage, adjacent, count, _TRIPLE, _TRIPLE, types.int64, types.int64), emit
+
+
+@intrinsic
+def _copy(typing: Any, source: Any, target: Any, size: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
+        origin, destination = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, destination, origin, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@cache
+def worker(storage: str, adjacent: bool, dense_row: tuple[int, ...] | None) -> ctypes.c_void_p:
+    """With `dense_row`, the header's row is a constant and channels are dense, so that a row is straight-line code."""
+    known, known_row = dense_row is not None, dense_row or (0,) * (HEADER - 1)
+    item = {"float64": 8, "float32": 4}.get(storage, 2)
+    entry = max(item, 4)  # bytes in the table
+
+    def rotate(begin: int, end: int, job: Any) -> None:
+        pairs, offset, before, after, sign = known_row if known else (job[1], job[2], job[3], job[4], job[5])
+        addresses, tail = HEADER + job[0] * BOX, offset + 2 * pairs
+        for box in range(HEADER, addresses, BOX):
+            origin, channel, inner, middle = box + 2, box + 6, box + 10, box + 14
+            x_step, y_step = (item, item) if known else (job[channel + 1], job[channel + 2])
+            x_row, y_row, t_row = job[inner + 1], job[inner + 2], job[inner + 3]
+            dense = x_step == item and y_step == item
+            row, stop = job[box + 1] * begin // SHARES, job[box + 1] * end // SHARES
+            done = sweeps = x0 = y0 = t0 = 0
+            while row < stop:
+                if sweeps == 0:  # divide only when the two inner loops have run out
+                    x0 = job[addresses + 1 + 2 * job[box]] + job[origin + 1]
+                    y0 = job[addresses + 2 + 2 * job[box]] + job[origin + 2]
+                    t0 = job[addresses] + job[origin + 3]
+                    rest, done = divmod(row, job[inner])
+                    sweeps = job[middle] - rest % job[middle]
+                    for loop in range(middle, box + BOX, 4):
+                        rest, index = divmod(rest, job[loop])
+                        x0 += index * job[loop + 1]
+                        y0 += index * job[loop + 2]
+                        t0 += index * job[loop + 3]
+                count = min(job[inner] - done, stop - row)
+                x, y, t = x0 + done * x_row, y0 + done * y_row, t0 + done * t_row
+                for _ in range(count):
+                    at, left = (x + offset * x_step, y + offset * y_step, t), pairs
+                    if dense:
+                        while left >= 16:
+                            at = _turn(storage, adjacent, 16, at, (item, item, entry), pairs, sign)
+                            left -= 16
+                        if left >= 8:
+                            at = _turn(storage, adjacent, 8, at, (item, item, entry), pairs, sign)
+                        if left & 4:
+                            at = _turn(storage, adjacent, 4, at, (item, item, entry), pairs, sign)
+                        left &= 3
+                    while left:
+                        at = _turn(storage, adjacent, 1, at, (x_step, y_step, entry), pairs, sign)
+                        left -= 1
+                    if before + after:
+                        if dense:
+                            _copy(x, y, before * item)
+                            _copy(x + tail * item, y + tail * item, after * item)
+                        else:
+                            for kept in range(before + after):
+                                index = kept if kept < before else kept + 2 * pairs
+                                _copy(x + index * x_step, y + index * y_step, item)
+                    x, y, t = x + x_row, y + y_row, t + t_row
+                row, done, sweeps = row + count, 0, sweeps - 1
+                x0, y0, t0 = x0 + job[middle + 1], y0 + job[middle + 2], t0 + job[middle + 3]
+
+    return compile_worker(rotate, "rotate", storage, adjacent, *known_row)

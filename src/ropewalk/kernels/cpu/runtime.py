@@ -1,0 +1,59 @@
+"""Compiles workers and runs them on PyTorch's thread pool.
+
+Numba's own pools would compete with PyTorch's for the cores, ignore `torch.set_num_threads`, and abort the process
+after a fork or when two Python threads call at once. A worker is a C function `(begin, end, job)` that does its
+share of `SHARES`, so PyTorch's stable `torch_parallel_for` can run it.
+"""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+SHARES = 1 << 12
+HUGE_PAGE = 1 << 21
+
+_library = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+_parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _library)).torch_parallel_for
+_BEGIN, _END = ctypes.c_int64(0), ctypes.c_int64(SHARES)
+_compiled = []  # owns the machine code whose addresses are handed out
+
+
+def compile_worker(function: Callable[..., None], *variant: object) -> ctypes.c_void_p:
+    """Compile a worker, or load it from Numba's disk cache, which is keyed by the CPU and its features."""
+    from numba import cfunc, types
+
+    # Symbols and cache files go by name, so variants of one closure need names of their own.
+    function.__name__ = function.__qualname__ = "_".join(map(str, variant)).replace("-", "minus")
+    signature = types.void(types.int64, types.int64, types.CPointer(types.int64))
+    try:
+        worker = cfunc(signature, cache=True, error_model="numpy")(function)
+    except (RuntimeError, OSError):  # no folder for the cache, or no room in it
+        worker = cfunc(signature, error_model="numpy")(function)
+    _compiled.append(worker)
+    return ctypes.c_void_p(worker.address)
+
+
+def grain(work: int, least_per_thread: int) -> ctypes.c_int64:
+    """The fewest shares that are worth waking a thread for."""
+    return ctypes.c_int64(max(1, SHARES * least_per_thread // max(work, 1)))
+
+
+def run(worker: ctypes.c_void_p, grain: ctypes.c_int64, job: bytes) -> None:
+    if _parallel_for(_BEGIN, _END, grain, worker, job):
+        raise RuntimeError("PyTorch's thread pool failed to run the kernel")
+
+
+def ask_for_huge_pages(fresh: torch.Tensor) -> None:
+    """Faulting in a large new tensor 4 KB at a time costs more than computing it. This is advice: it may fail."""
+    if sys.platform == "linux" and fresh.nbytes >= 2 * HUGE_PAGE:
+        skip = -fresh.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(fresh.data_ptr() + skip), ctypes.c_size_t(fresh.nbytes - skip)
+        _libc.madvise(start, length, mmap.MADV_HUGEPAGE)
+
+
+if sys.platform == "linux":
+    _libc = ctypes.CDLL(None)

@@ -1,0 +1,95 @@
+"""Chooses how a call runs: straight to a kernel, through the registered op, or on the reference."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_exporting
+
+from ropewalk._checks import one_of
+from ropewalk._torch_private import ORDINARY_KEYS, TRACING_TENSORS, dispatch_keys, dispatch_modes, transform_active
+from ropewalk.kernels import geometry, op, plans, reference
+from ropewalk.kernels.cpu import tables
+from ropewalk.kernels.geometry import Turn
+
+_TRACED = (*plans.PLAIN, *TRACING_TENSORS)
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name: str | None = None
+
+
+_forced = _Choice()
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Force a backend in this thread, where otherwise the tensors' device decides.
+
+    >>> with backend("reference"):
+    ...     pass
+    """
+    previous, _forced.name = _forced.name, one_of("backend", name, ("reference", *plans.KERNELS))
+    try:
+        yield
+    finally:
+        _forced.name = previous
+
+
+def is_eager(*tensors: Tensor) -> bool:
+    """Whether nothing is tracing or transforming the call, and these tensors' memory holds their values."""
+    if is_compiling() or dispatch_modes() or transform_active():
+        return False
+    for x in tensors:  # noqa: SIM110, as a generator takes twice as long
+        if type(x) not in plans.PLAIN or dispatch_keys(x).raw_repr() not in ORDINARY_KEYS:
+            return False
+    return True
+
+
+def _op_applies(tensors: Sequence[Tensor]) -> bool:
+    # Exported graphs must run where ropewalk is not installed; transforms and subclasses need ops that they know.
+    if is_exporting() or transform_active() or any(type(x) not in _TRACED for x in tensors):
+        return False
+    return is_compiling() or all(type(x) in TRACING_TENSORS or plans.signature(x) for x in tensors)
+
+
+def rotate(
+    tensors: Sequence[Tensor],
+    table: Tensor,
+    turn: Turn,
+    in_place: bool = False,
+    chosen: str | None = None,
+    of_table: plans.Signature | None = None,
+) -> tuple[Tensor, ...]:
+    name = chosen or _forced.name or ("numba" if table.is_cpu else "reference")
+    if name != "reference" and not (is_compiling() or dispatch_modes() or transform_active()):
+        plan = plans.find(name, tensors, table, turn, in_place, of_table)
+        if plan and not (plan.differentiable and torch.is_grad_enabled()):
+            return plan.launch(tensors, table)
+        if plan and not in_place:
+            return op.EagerRotate.apply(table, (plan.launch, name, turn), *tensors)
+    geometry.check(tensors, table, turn)
+    if in_place:  # copy_ tells autograd and the compiler of the write
+        if is_eager(*tensors):
+            geometry.check_writable(tensors)
+        outputs = rotate([x.clone() for x in tensors] if table.requires_grad else tensors, table, turn, chosen=name)
+        return tuple(x.copy_(out) for x, out in zip(tensors, outputs, strict=True))
+    if name != "reference" and _op_applies((table, *tensors)):
+        return tuple(op.rotate(list(tensors), table, name, *turn))
+    return tuple(reference.rotate(x, table, turn) for x in tensors)
+
+
+def table(positions: Tensor, frequencies: Tensor, amplitude: float, adjacent: bool, dtype: torch.dtype) -> Tensor:
+    """As `reference.table`."""
+    if (
+        dtype is torch.float32
+        and positions.is_cpu
+        and _forced.name != "reference"
+        and is_eager(positions, frequencies)
+        and not (torch.is_grad_enabled() and (positions.requires_grad or frequencies.requires_grad))
+    ):
+        return tables.table(positions, frequencies, amplitude, adjacent)
+    return reference.table(positions, frequencies, amplitude, adjacent, dtype)

@@ -1,0 +1,1 @@
+"""Where each token sits: segments, layouts, grids and sinusoidal tables."""

@@ -1,0 +1,1 @@
+"""Encodings: frequencies, their scalings, and the phases that they give."""

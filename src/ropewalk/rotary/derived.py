@@ -1,0 +1,132 @@
+"""Encodings whose frequencies follow from their settings, and so stay out of the state dict."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ropewalk._checks import whole
+from ropewalk.kernels import routing
+from ropewalk.rotary.encoding import Rotary
+from ropewalk.rotary.scalings import Scaling, geometric
+
+
+class Fixed(Rotary):
+    """Holds float64 frequencies as a plain attribute, which neither a cast nor `to_empty` can reach."""
+
+    def __init__(
+        self, frequencies: Tensor, head_dim: int, pairing: str, amplitude: float = 1.0, rotary_offset: int = 0
+    ) -> None:
+        nn.Module.__init__(self)
+        self._describe(frequencies.shape, head_dim, pairing, amplitude, rotary_offset)
+        self._values = frequencies
+        self._copies = {"cpu": frequencies.reshape(self.heads, self.pairs, self.axes).mT.contiguous()}
+
+    @property
+    def frequencies(self) -> Tensor:  # type: ignore[override]
+        """float64, on the CPU."""
+        return self._values.clone()
+
+    def reset_parameters(self) -> None:
+        """There is nothing to restore."""
+
+    def _by_axis(self, device: torch.device) -> Tensor:
+        if device.type == "cpu":
+            return self._copies["cpu"]
+        if str(device) in self._copies:
+            return self._copies[str(device)]
+        with torch.inference_mode(False):
+            copy = self._copies["cpu"].to(device)
+        if routing.is_eager(copy):
+            self._copies[str(device)] = copy
+        return copy
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Rotary:
+        # Copy ahead of time, as a CUDA graph cannot capture a transfer from the host.
+        self._by_axis(fn(torch.empty(0, device="cpu")).device)
+        return self
+
+
+class Geometric(Fixed):
+    """Frequencies `theta ** (-k / pairs)` under a scaling, where pair k follows the axis `axis_of_pair[k]`."""
+
+    def __init__(
+        self,
+        head_dim: int,
+        theta: float,
+        scaling: Scaling | None,
+        pairing: str,
+        rotary_offset: int,
+        axis_of_pair: tuple[int, ...],
+        axes: int,
+        length: int | None = None,
+    ) -> None:
+        pairs = len(axis_of_pair)
+        if scaling is None:
+            magnitudes, amplitude = geometric(theta, pairs), 1.0
+        else:
+            magnitudes, amplitude = scaling.scale(theta, pairs, 0 if length is None else length)
+        follows = torch.tensor(axis_of_pair, device="cpu")[:, None] == torch.arange(axes, device="cpu")
+        super().__init__(magnitudes[:, None] * follows, head_dim, pairing, amplitude, rotary_offset)
+        self.theta, self.scaling, self.axis_of_pair = theta, scaling, axis_of_pair
+        self.score_scale = 1.0 if scaling is None else scaling.score_scale
+        self.needs_length = scaling is not None and scaling.depends_on_length and length is None
+
+    @property
+    def frequencies(self) -> Tensor:  # type: ignore[override]
+        """float64, on the CPU."""
+        return self._refuse() if self.needs_length else self._values.clone()
+
+    def at_length(self, length: int) -> Rotary:
+        if not self.needs_length:
+            return self
+        if not isinstance(length, torch.SymInt):
+            length = whole("length", length)
+        settings = (self.head_dim, self.theta, self.scaling, self.pairing, self.rotary_offset)
+        return Geometric(*settings, self.axis_of_pair, self.axes, length)
+
+    def _by_axis(self, device: torch.device) -> Tensor:
+        return self._refuse() if self.needs_length else super()._by_axis(device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Rotary:
+        return self if self.needs_length else super()._apply(fn, recurse)
+
+    def _refuse(self) -> NoReturn:
+        raise ValueError(
+            f"{type(self.scaling).__name__}'s frequencies depend on the length; call rope.at_length(n) with the"
+            " sequence's final length, and use its result"
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, theta={self.theta:g}, scaling={self.scaling}"
+
+
+class Concat(Rotary):
+    """Two encodings side by side, each on its own channels and axes."""
+
+    def __init__(self, a: Rotary, b: Rotary) -> None:
+        nn.Module.__init__(self)
+        self.a, self.b = a, b
+        self._describe((max(a.heads, b.heads), a.pairs + b.pairs, a.axes + b.axes), None, "adjacent", a.amplitude, 0)
+        self.score_scale = a.score_scale
+        self.needs_real_positions = a.needs_real_positions or b.needs_real_positions
+
+    @property
+    def frequencies(self) -> Tensor:  # type: ignore[override]
+        """float64, put together from the parts."""
+        devices = [tensor.device for tensor in (*self.parameters(), *self.buffers())]
+        frequencies = self._by_axis(devices[0] if devices else torch.device("cpu")).mT
+        return frequencies if self.heads > 1 else frequencies[0]
+
+    def reset_parameters(self) -> None:
+        self.a.reset_parameters()
+        self.b.reset_parameters()
+
+    def _by_axis(self, device: torch.device) -> Tensor:
+        a, b = self.a, self.b
+        first = a._by_axis(device)
+        joined = first.new_zeros(self.heads, self.axes, self.pairs)
+        joined[:, : a.axes, : a.pairs] = first
+        joined[:, a.axes :, a.pairs :] = b._by_axis(device)
+        return joined
