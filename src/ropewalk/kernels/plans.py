@@ -40,7 +40,12 @@ def signature(x: Tensor) -> Signature | None:
 
 
 def find(
-    backend: str, tensors: Sequence[Tensor], table: Tensor, turn: Turn, in_place: bool, of_table: Signature | None = None
+    backend: str,
+    tensors: Sequence[Tensor],
+    table: Tensor,
+    turn: Turn,
+    in_place: bool,
+    of_table: Signature | None = None,
 ) -> Plan | None:
     """The plan for q, or q and k; None where a kernel cannot read them. Bad arguments raise."""
     of_table, of_q = of_table or signature(table), signature(tensors[0])

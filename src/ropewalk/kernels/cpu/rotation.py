@@ -16,7 +16,7 @@ from ropewalk.kernels.plans import Launch
 
 _BYTES_PER_THREAD = 1 << 16
 _BYTES_TO_SPECIALISE = 1 << 17  # from here on, a worker compiled for the row's exact shape repays its half second
-_TABLE_TILE_BYTES = 1 << 16  # a part of the table that stays in the cache while every head reads it
+_CACHED_BYTES = 1 << 24  # a tensor that the last-level cache may hold
 
 
 class _Loop(NamedTuple):
@@ -75,7 +75,8 @@ def _boxes(x: Tensor, out: Tensor, table: Tensor, turn: Turn) -> list[tuple[_Loo
     )
     loops = sorted((loop for loop in loops if loop.size > 1), key=lambda loop: loop.target)
     start = _Loop(0, 0, 0, 0)
-    tile = max(1, _TABLE_TILE_BYTES // (table.shape[3] * entry))
+    # A tile of the table stays in L1; a tensor that streams from memory does better with longer runs and L2.
+    tile = max(1, (1 << 14 if x.nbytes < _CACHED_BYTES else 1 << 16) // (table.shape[3] * entry))
     if len(loops) < 2 or not loops[0].table or loops[1].table or loops[0].size < 2 * tile:
         return [(start, channel, loops)]
     # Heads lie outside tokens: give every head a tile of tokens before moving on, or each would fetch the table anew.
