@@ -102,9 +102,17 @@ class YaRN(Scaling):
         super().__post_init__()
         if self.beta_fast < self.beta_slow:
             raise ValueError(f"beta_fast={self.beta_fast} is below beta_slow={self.beta_slow}; swap them")
+        for name in ("mscale", "mscale_all_dim"):
+            if getattr(self, name) != 0:
+                positive(name, getattr(self, name))
 
     def _magnitude(self, weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(self.factor, 1))
+
+    @property
+    def full_amplitude(self) -> float:
+        """The amplitude, whether given or derived."""
+        return self.amplitude or self._magnitude(self.mscale) / self._magnitude(self.mscale_all_dim)
 
     @property
     def score_scale(self) -> float:
@@ -121,8 +129,7 @@ class YaRN(Scaling):
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, 2 * pairs - 1)  # the published code clamps to channels, not pairs
         ramp = ((torch.arange(pairs, dtype=torch.float64, device="cpu") - low) / (high - low or 0.001)).clamp(0, 1)
-        amplitude = self.amplitude or self._magnitude(self.mscale) / self._magnitude(self.mscale_all_dim)
-        return geometric(theta, pairs) * (1 - ramp + ramp / self.factor), amplitude
+        return geometric(theta, pairs) * (1 - ramp + ramp / self.factor), self.full_amplitude
 
 
 @dataclass(frozen=True)
