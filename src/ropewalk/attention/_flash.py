@@ -1,0 +1,124 @@
+"""One block of attention and its gradients, on PyTorch's fused kernels where there is one.
+
+Nothing here checks its arguments or records a graph. `causal` needs as many queries as keys. `bias` is
+four-dimensional and broadcasts. A row with no visible key gives zeros, but the kernels disagree on its log-sum-exp.
+`backward` takes the output and log-sum-exp of the whole row, of which this block may be only a part.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ropewalk.attention import _plain
+
+Gradients = tuple[Tensor, Tensor, Tensor]
+
+_aten = torch.ops.aten
+_cpu_forward = torch._scaled_dot_product_flash_attention_for_cpu  # quicker to call than its torch.ops form
+ALIGNMENT = 8  # of channels and of the bias's strides, on CUDA
+_CUDA_ROWS = 32  # the CUDA kernel pads its log-sum-exp to a multiple of this
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    if q.is_cpu and q.shape[3] == v.shape[3]:
+        return _cpu_forward(_rows(q), _rows(k), _rows(v), 0.0, causal, attn_mask=_cpu_bias(bias), scale=scale)
+    if q.is_cpu:
+        channels, width = v.shape[3], max(q.shape[3], v.shape[3])
+        out, lse = forward(_widen(q, width), _widen(k, width), _widen(v, width), bias, causal, scale)
+        return out[..., :channels], lse
+    if not _fits_cuda(q, v):
+        return _plain.forward(q, k, v, bias, causal, scale)
+    k, v = _aligned(k), _aligned(v)
+    parts = [
+        _aten._scaled_dot_product_efficient_attention(
+            _aligned(q[:, heads]), k, v, _cuda_bias(bias, q, k, heads), True, 0.0, causal, scale=scale
+        )
+        for heads in _group_members(q, k)
+    ]
+    return _regroup([part[0] for part in parts]), _regroup([part[1][..., : q.shape[2]] for part in parts])
+
+
+def backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    bias: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> Gradients:
+    if q.is_cpu:
+        width = max(q.shape[3], v.shape[3])
+        dq, dk, dv = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *(_widen(x, width) for x in (grad, q, k, v, out)), lse, 0.0, causal, attn_mask=_cpu_bias(bias), scale=scale
+        )
+        return dq[..., : q.shape[3]], dk[..., : q.shape[3]], dv[..., : v.shape[3]]
+    if not _fits_cuda(q, v):
+        return _plain.backward(grad, q, k, v, out, lse, bias, causal, scale)
+    k, v = _aligned(k), _aligned(v)
+    lse = pad(lse, (0, -q.shape[2] % _CUDA_ROWS), value=torch.inf)
+    no_seed = torch.zeros((), dtype=torch.int64)
+    parts = [
+        _aten._scaled_dot_product_efficient_attention_backward(
+            *(_token_major(grad[:, heads]), _aligned(q[:, heads]), k, v, _cuda_bias(bias, q, k, heads)),
+            *(_token_major(out[:, heads]), lse[:, heads].contiguous(), no_seed, no_seed, 0.0),
+            [True, True, True, False],
+            causal,
+            scale=scale,
+        )
+        for heads in _group_members(q, k)
+    ]
+    dq, dk, dv, _ = zip(*parts, strict=True)
+    return _regroup(list(dq)), sum(dk[1:], dk[0]), sum(dv[1:], dv[0])
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
+
+
+def _widen(x: Tensor, width: int) -> Tensor:
+    return _rows(x if x.shape[3] == width else pad(x, (0, width - x.shape[3])))
+
+
+def _cpu_bias(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else _rows(bias)
+
+
+def _fits_cuda(q: Tensor, v: Tensor) -> bool:
+    return (
+        q.is_cuda
+        and torch.version.hip is None
+        and q.dtype != torch.float64
+        and q.shape[3] % ALIGNMENT == v.shape[3] % ALIGNMENT == 0
+    )
+
+
+def _group_members(q: Tensor, k: Tensor) -> list[slice]:
+    """The CUDA kernel wants one query head for each key head, so it is called once for each member of a group."""
+    group = q.shape[1] // k.shape[1]
+    return [slice(member, None, group) for member in range(group)]
+
+
+def _regroup(members: list[Tensor]) -> Tensor:
+    return members[0] if len(members) == 1 else torch.stack(members, 2).flatten(1, 2)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    if x.stride(3) == 1 and not any(step % ALIGNMENT for step in (*x.stride()[:3], x.storage_offset())):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _token_major(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _cuda_bias(bias: Tensor | None, q: Tensor, k: Tensor, heads: slice) -> Tensor | None:
+    if bias is None:
+        return None
+    keys = k.shape[2]
+    bias = bias if bias.shape[1] == 1 else bias[:, heads]
+    padded = q.new_empty(*bias.shape[:3], keys + -keys % ALIGNMENT)[..., :keys].copy_(bias)
+    return padded.expand(q.shape[0], k.shape[1], q.shape[2], keys)
