@@ -1,5 +1,8 @@
 """The names of `import ropewalk`."""
 
+from ropewalk._errors import UnsupportedModel
+from ropewalk.attention.alibi import alibi_attention, alibi_slopes
+from ropewalk.attention.blocks import attend, merge
 from ropewalk.kernels.routing import backend
 from ropewalk.positions.batches import batch_layout
 from ropewalk.positions.grids import grid
@@ -23,8 +26,12 @@ __all__ = [
     "Rotary",
     "Scaling",
     "Text",
+    "UnsupportedModel",
     "Video",
     "YaRN",
+    "alibi_attention",
+    "alibi_slopes",
+    "attend",
     "axial",
     "backend",
     "batch_layout",
@@ -32,6 +39,7 @@ __all__ = [
     "golden_gate",
     "grid",
     "layout",
+    "merge",
     "mrope",
     "packed_layout",
     "rope",

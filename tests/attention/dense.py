@@ -38,3 +38,10 @@ def with_gradients(function, *inputs):
 def assert_same(got, expected, tolerance=1e-5):
     for one, other in zip(got, expected, strict=True):
         torch.testing.assert_close(one.double(), other.double(), atol=tolerance, rtol=tolerance)
+
+
+def alibi(q, k, v, slopes, causal=True, key_mask=None, scale=None):
+    bias = -slopes.double()[:, None, None] * distances(q.shape[2], k.shape[2]).abs()
+    if key_mask is not None:
+        bias = bias.masked_fill(key_mask[:, None, None] == 0, -torch.inf)
+    return attention(q, k, v, causal, bias, scale)[0]

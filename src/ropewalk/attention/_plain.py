@@ -48,13 +48,29 @@ def backward(
     dtype, key_heads = q.dtype, k.shape[1]
     grad, q, k, v, out = (x.to(lse.dtype) for x in (grad, q, k, v, out))
     dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    for rows, scores in _scores(q, k, bias, causal, scale):
-        weights, dout = (scores - lse[:, :, rows, None]).exp(), grad[:, :, rows]
-        dscores = scale * weights * (_times(dout, v.mT) - (dout * out[:, :, rows]).sum(-1, keepdim=True))
+    for rows, weights, dscores in score_gradients(grad, q, k, v, out, lse, bias, causal, scale):
         dq[:, :, rows] = _times(dscores, k)
         dk += _fold(dscores, key_heads).mT @ _fold(q[:, :, rows], key_heads)
-        dv += _fold(weights, key_heads).mT @ _fold(dout, key_heads)
-    return dq.to(dtype), dk.to(dtype), dv.to(dtype)
+        dv += _fold(weights, key_heads).mT @ _fold(grad[:, :, rows], key_heads)
+    return (scale * dq).to(dtype), (scale * dk).to(dtype), dv.to(dtype)
+
+
+def score_gradients(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    bias: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Some rows at a time: their attention weights, and the gradient of their scores."""
+    grad, q, k, v, out = (x.to(lse.dtype) for x in (grad, q, k, v, out))
+    for rows, scores in _scores(q, k, bias, causal, scale):
+        weights, dout = (scores - lse[:, :, rows, None]).exp(), grad[:, :, rows]
+        yield rows, weights, weights * (_times(dout, v.mT) - (dout * out[:, :, rows]).sum(-1, keepdim=True))
 
 
 def _scores(q: Tensor, k: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Iterator[tuple[slice, Tensor]]:

@@ -130,25 +130,30 @@ def _bias(mask: Tensor, q: Tensor, keys: int) -> Tensor:
 
 
 def _block(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Part:
+    out, lse = fused(q, k, v, bias, causal, scale)
+    if bias is None:
+        return out, lse
+    if causal:
+        seen, first = (bias != -torch.inf).max(3)
+        blind = ~seen | (first > torch.arange(q.shape[2], device=q.device))
+    else:
+        blind = bias.amax(3) == -torch.inf
+    return out, lse.masked_fill(blind, -torch.inf)
+
+
+def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Part:
+    """`_flash.forward`, with gradients."""
     batch, heads, queries, dim = q.shape
     key_heads = k.shape[1]
     if queries == 1 and heads > key_heads:
         # A group's heads become the rows of one head, which reads its keys once.
         if bias is not None and bias.shape[1] > 1:
             bias = bias.reshape(bias.shape[0], key_heads, -1, bias.shape[3])
-        out, lse = _block(q.reshape(batch, key_heads, -1, dim), k, v, bias, False, scale)
+        out, lse = fused(q.reshape(batch, key_heads, -1, dim), k, v, bias, False, scale)
         return out.reshape(batch, heads, 1, -1), lse.reshape(batch, heads, 1)
     if bias is not None and needs_grad(bias):
         return _plain.forward(q, k, v, bias, causal, scale)  # the fused kernels give a bias no gradient
-    out, lse = (_Block.apply if needs_grad(q, k, v) else _flash.forward)(q, k, v, bias, causal, scale)
-    if bias is None:
-        return out, lse
-    if causal:
-        seen, first = (bias != -torch.inf).max(3)
-        blind = ~seen | (first > torch.arange(queries, device=q.device))
-    else:
-        blind = bias.amax(3) == -torch.inf
-    return out, lse.masked_fill(blind, -torch.inf)
+    return (_Block.apply if needs_grad(q, k, v) else _flash.forward)(q, k, v, bias, causal, scale)
 
 
 class _Block(torch.autograd.Function):

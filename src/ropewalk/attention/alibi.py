@@ -1,0 +1,130 @@
+"""ALiBi (Press, Smith and Lewis, 2022): each head subtracts its slope times the distance from every score."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ropewalk._checks import positive, whole
+from ropewalk.attention import _shards, _tiles
+from ropewalk.attention._plain import accumulator
+from ropewalk.attention._windowed import windowed
+from ropewalk.attention.blocks import attend, checked, fused, needs_grad
+
+_FEW_QUERIES = 16  # for so few, proving a window costs more than reading every key
+_FLAT = 1e-30  # stands in for a slope of 0, which would turn a hidden key's -inf into NaN
+
+
+def alibi_slopes(
+    heads: int,
+    *,
+    max_bias: float = 8.0,
+    rank: int = 0,
+    world_size: int = 1,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str | None = None,
+) -> Tensor:
+    """The slopes of a model with `heads` heads in all, or the share of them on `rank` of `world_size`.
+
+    With n the largest power of two up to `heads`, the first n are 2^(-max_bias * i / n) for i = 1 ... n. The rest are
+    every other slope of a model with 2n heads.
+
+    >>> 1 / alibi_slopes(6)
+    tensor([  4.,  16.,  64., 256.,   2.,   8.])
+    >>> 1 / alibi_slopes(8, rank=1, world_size=2)
+    tensor([ 32.,  64., 128., 256.])
+    """
+    heads, world_size, rank = whole("heads", heads), whole("world_size", world_size), whole("rank", rank, 0)
+    if rank >= world_size:
+        raise ValueError(f"rank={rank} must be below world_size={world_size}")
+    if heads % world_size:
+        raise ValueError(f"heads={heads} must be a multiple of world_size={world_size}; else slice alibi_slopes(heads)")
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise TypeError(f"dtype={dtype!r} must be a floating-point dtype")
+    share = heads // world_size
+    values = _standard(heads, positive("max_bias", max_bias))[rank * share : (rank + 1) * share]
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def alibi_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = True,
+    slopes: Tensor | Sequence[float] | None = None,
+    key_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """softmax(scale * q k^T - slope * |i - j|) v, in time and memory that grow in proportion to the tokens.
+
+    Shapes are those of `attend`, and the queries are the last tokens. `slopes` has one value for each query head,
+    `alibi_slopes(heads)` by default; it may require a gradient. `key_mask` is `[batch, keys]`, true or 1 for real
+    tokens; hidden keys still count towards distances, and a query that sees no key gives zeros. A far key is skipped
+    only when a bound on the actual scores proves that it is lost in rounding. DTensors may be sharded over the batch
+    and the heads.
+
+    >>> q = k = torch.zeros(1, 1, 2, 8)
+    >>> alibi_attention(q, k, torch.eye(2)[None, None], slopes=[1.0])
+    tensor([[[[1.0000, 0.0000],
+              [0.2689, 0.7311]]]])
+    """
+    q, k, v, scale = checked(q, k, v, scale)
+    if not isinstance(causal, bool):
+        raise TypeError(f"causal={causal!r} must be True or False")
+    slopes = _slopes(slopes, q)
+    if key_mask is not None:
+        key_mask = _key_mask(key_mask, k)
+    if _shards.any_sharded(q, k, v, slopes, key_mask):
+        return _shards.on_each_rank(_local, q, k, v, slopes, key_mask, causal, scale)
+    return _local(q, k, v, slopes, key_mask, causal, scale)
+
+
+def _local(
+    q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, key_mask: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    queries, keys = q.shape[2], k.shape[2]
+    if not q.numel() or not keys:
+        return attend(q, k, v)[0]
+    if (queries > _FEW_QUERIES and queries * keys > _tiles.BLOCK**2) or needs_grad(slopes):
+        return windowed(q, k, v, slopes, key_mask, causal, scale)[0]
+    bias = _tiles.bias(slopes.view(-1, 1, 1), keys - 1, queries, keys, causal, key_mask)
+    if queries == 1:
+        return fused(q, k, v, bias, False, scale)[0]
+    return fused(q.flip(2), k, v, bias, False, scale)[0].flip(2)
+
+
+def _standard(heads: int, max_bias: float) -> list[float]:
+    power = 1 << (heads.bit_length() - 1)
+    step = -max_bias / power
+    return [2 ** (step * (head + 1 if head < power else head - power + 0.5)) for head in range(heads)]
+
+
+def _slopes(slopes: Tensor | Sequence[float] | None, q: Tensor) -> Tensor:
+    heads, dtype = q.shape[1], accumulator(q.dtype)
+    if slopes is None:
+        return torch.tensor(_standard(int(heads), 8.0) if heads else [], dtype=dtype, device=q.device)
+    if not isinstance(slopes, Tensor):
+        if not isinstance(slopes, Sequence) or not all(isinstance(slope, int | float) for slope in slopes):
+            raise TypeError(f"slopes={slopes!r} must be a tensor or a list of numbers, one for each query head")
+        slopes = torch.tensor(slopes, dtype=dtype, device="cpu")
+    if slopes.shape != (heads,):
+        raise ValueError(f"slopes has shape {tuple(slopes.shape)}; pass one for each of q's {heads} heads")
+    # Reading values would stall an accelerator or break a graph. There, a negative slope poisons the output instead.
+    if type(slopes) in (Tensor, torch.nn.Parameter) and slopes.is_cpu and not torch.compiler.is_compiling():
+        values = slopes.tolist()
+        if not all(0 <= value < torch.inf for value in values):
+            raise ValueError(f"slopes={values} must be finite and at least 0: the bias is -slope * distance")
+        slopes = slopes.to(q.device, dtype)
+        return slopes + _FLAT if 0 in values else slopes
+    slopes = slopes.to(q.device, dtype)
+    return slopes.masked_fill(slopes < 0, torch.nan) + _FLAT
+
+
+def _key_mask(key_mask: Tensor, k: Tensor) -> Tensor:
+    if not isinstance(key_mask, Tensor) or key_mask.is_floating_point():
+        found = key_mask.dtype if isinstance(key_mask, Tensor) else type(key_mask).__name__
+        raise TypeError(f"key_mask is {found}; pass a bool or integer tensor, true or 1 for real tokens")
+    if key_mask.shape != (k.shape[0], k.shape[2]):
+        raise ValueError(f"key_mask has shape {tuple(key_mask.shape)}; pass [batch, keys] = {[len(k), k.shape[2]]}")
+    return key_mask.to(k.device, torch.bool)
