@@ -17,15 +17,15 @@ def _table(label, rope, positions, stock, stock_positions):
 
 
 def tables():
-    heading("Tables", "`phases`, dim 128", "ropewalk", "transformers")
+    heading("Tables", "`phases`: scheme, tokens; dim 128", "ropewalk", "transformers")
     llama = LlamaRotaryEmbedding(LlamaConfig(head_dim=128))
     for tokens in (1, 128, 4096, 131_072):
         positions = torch.arange(tokens)[None]
-        _table(f"1D, {tokens:,} tokens", rw.rope(128), positions, llama, positions)
+        _table(f"1D, {tokens:,}", rw.rope(128), positions, llama, positions)
     rope, stock = qwen3_vl()
     for side in (0, 62):
         positions = prompt(side, "qwen3-vl")
-        _table(f"MRoPE, {len(positions):,} tokens", rope, positions, stock, positions.T[:, None])
+        _table(f"MRoPE, {len(positions):,}", rope, positions, stock, positions.T[:, None])
 
 
 def _layout(model, batch, images, side, text):

@@ -12,6 +12,7 @@ from torch import Tensor
 from ropewalk._checks import whole
 from ropewalk.positions.placement import Piece, Scheme, count_tokens, find_scheme, place, visuals
 from ropewalk.positions.segments import Image, Segment, Text, Video
+from ropewalk.rotary import turns
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,11 @@ class Layout:
         return torch.stack([counting * (axis < scheme.text_axes) for axis in range(scheme.axes)], -1)
 
     def to(self, device: torch.device | str) -> "Layout":
-        return Layout(self.positions.to(device), self.next_position.to(device), self.boundaries.to(device), self.scheme)
+        """The layout on `device`. Where that has no float64, real coordinates become float32."""
+        positions = self.positions
+        if positions.is_floating_point() and not turns.has_float64(torch.device(device)):
+            positions = positions.float()
+        return Layout(positions.to(device), self.next_position.to(device), self.boundaries.to(device), self.scheme)
 
 
 def layout(segments: Iterable[Segment], *, scheme: str) -> Layout:
@@ -54,6 +59,8 @@ def layout(segments: Iterable[Segment], *, scheme: str) -> Layout:
     >>> lay.positions[:, 2].tolist(), lay.next(1).tolist()
     ([0, 1, 2, 3, 4, 2, 3, 4, 5], [[6, 6, 6]])
     """
+    if not isinstance(segments, Iterable):
+        raise TypeError(f"segments={segments!r} must be a list, such as [rw.Text(5), rw.Image(2, 3)]")
     packed = packed_layout([segments], scheme=scheme)
     return Layout(packed.positions, packed.next_position[0], packed.boundaries, scheme)
 
@@ -67,21 +74,28 @@ def packed_layout(sequences: Any, *, scheme: str = "text") -> Layout:
     """
     rules = find_scheme(scheme)
     sequences = sequences.tolist() if hasattr(sequences, "tolist") else sequences
+    if not isinstance(sequences, Iterable):
+        raise TypeError(f"sequences={sequences!r} must be a list, of lengths or of lists of segments")
     prompts = [_pieces(rules, sequence) for sequence in sequences]
     edges = [0, *accumulate(sum(count_tokens(rules, piece) for piece in prompt) for prompt in prompts)]
     positions: np.ndarray = np.zeros((edges[-1], rules.axes), rules.dtype)
     following = [place(rules, prompt, positions[edges[n] : edges[n + 1]]) for n, prompt in enumerate(prompts)]
-    return from_arrays(rules, positions, following, edges)
+    return from_arrays(rules, positions, following, edges).to(torch.get_default_device())
 
 
 def from_arrays(scheme: Scheme, positions: np.ndarray, following: list[int], edges: list[int]) -> Layout:
-    arrays = (positions[..., 0] if scheme.axes == 1 else positions, np.array(following, np.int64), np.int32(edges))
-    return Layout(torch.as_tensor(arrays[0]), torch.as_tensor(arrays[1]), torch.as_tensor(arrays[2]), scheme.name)
+    """A layout on the CPU."""
+    return Layout(
+        torch.from_numpy(positions[..., 0] if scheme.axes == 1 else positions),
+        torch.from_numpy(np.array(following, np.int64)),
+        torch.from_numpy(np.array(edges, np.int32)),
+        scheme.name,
+    )
 
 
 def _pieces(scheme: Scheme, sequence: Any) -> list[Piece]:
     if isinstance(sequence, Segment):
-        raise TypeError(f"segments={sequence!r} is one segment; put it in a list")
+        raise TypeError(f"sequences holds the lone segment {sequence!r}; put each sequence's segments in a list")
     if not isinstance(sequence, Iterable):
         return [whole("length", sequence, 0)]
     pieces: list[Piece] = []

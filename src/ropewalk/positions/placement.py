@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from ropewalk._checks import one_of
 from ropewalk.positions.grids import grid
@@ -89,7 +90,8 @@ def place(scheme: Scheme, pieces: Iterable[Piece], out: np.ndarray) -> int:
             position += piece
         elif scheme.name == "falcon":
             rows[:, 0] = position
-            rows[scheme.prefix : -scheme.suffix, 1:] = grid(piece.rows, piece.cols, normalized=True).cpu().numpy()
+            with torch.device("cpu"):
+                rows[scheme.prefix : -scheme.suffix, 1:] = grid(piece.rows, piece.cols, normalized=True).numpy()
             position += 1
         else:
             position = _place_patches(scheme, piece, rows, position)

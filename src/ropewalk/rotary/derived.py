@@ -1,14 +1,15 @@
 """Encodings whose frequencies follow from their settings, and so stay out of the state dict."""
 
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from ropewalk._checks import whole
 from ropewalk.kernels import routing
-from ropewalk.rotary.encoding import Rotary
+from ropewalk.rotary import turns
+from ropewalk.rotary.encoding import Rotary, destination
 from ropewalk.rotary.scalings import Scaling, geometric
 
 
@@ -21,7 +22,8 @@ class Fixed(Rotary):
         nn.Module.__init__(self)
         self._describe(frequencies.shape, head_dim, pairing, amplitude, rotary_offset)
         self._values = frequencies
-        self._copies = {"cpu": frequencies.reshape(self.heads, self.pairs, self.axes).mT.contiguous()}
+        self._on_cpu = frequencies.reshape(self.heads, self.pairs, self.axes).mT.contiguous()
+        self._copies: dict[str, Any] = {}
 
     @property
     def frequencies(self) -> Tensor:  # type: ignore[override]
@@ -32,19 +34,28 @@ class Fixed(Rotary):
         """There is nothing to restore."""
 
     def _by_axis(self, device: torch.device) -> Tensor:
-        if device.type == "cpu":
-            return self._copies["cpu"]
+        return self._on_cpu if device.type == "cpu" else self._copy_on(device)
+
+    def _rates(self, device: torch.device) -> turns.Rates:
+        return self._copy_on(device)
+
+    def _copy_on(self, device: torch.device) -> Any:
+        """The frequencies, or their rates where there is no float64."""
         if str(device) in self._copies:
             return self._copies[str(device)]
         with torch.inference_mode(False):
-            copy = self._copies["cpu"].to(device)
-        if routing.is_eager(copy):
+            copy: Any
+            if turns.has_float64(device):
+                copy = self._on_cpu.to(device)
+            else:
+                copy = turns.Rates(*[each.to(device) for each in turns.to_rates(turns.TORCH, self._on_cpu)])
+        if routing.is_eager(copy if isinstance(copy, Tensor) else copy.whole):
             self._copies[str(device)] = copy
         return copy
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Rotary:
         # Copy ahead of time, as a CUDA graph cannot capture a transfer from the host.
-        self._by_axis(fn(torch.empty(0, device="cpu")).device)
+        self._copy_on(destination(fn, "cpu"))
         return self
 
 
@@ -89,6 +100,9 @@ class Geometric(Fixed):
     def _by_axis(self, device: torch.device) -> Tensor:
         return self._refuse() if self.needs_length else super()._by_axis(device)
 
+    def _rates(self, device: torch.device) -> turns.Rates:
+        return self._refuse() if self.needs_length else super()._rates(device)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Rotary:
         return self if self.needs_length else super()._apply(fn, recurse)
 
@@ -115,8 +129,10 @@ class Concat(Rotary):
     @property
     def frequencies(self) -> Tensor:  # type: ignore[override]
         """float64, put together from the parts."""
-        devices = [tensor.device for tensor in (*self.parameters(), *self.buffers())]
-        frequencies = self._by_axis(devices[0] if devices else torch.device("cpu")).mT
+        parts = [each.frequencies for each in (self.a, self.b)]
+        away = [each.device for each in parts if not each.is_cpu and turns.has_float64(each.device)]
+        parts = [each.to(away[0] if away else "cpu").double().view(-1, *each.shape[-2:]).mT for each in parts]
+        frequencies = self._join(*parts).mT
         return frequencies if self.heads > 1 else frequencies[0]
 
     def reset_parameters(self) -> None:
@@ -124,9 +140,13 @@ class Concat(Rotary):
         self.b.reset_parameters()
 
     def _by_axis(self, device: torch.device) -> Tensor:
-        a, b = self.a, self.b
-        first = a._by_axis(device)
+        return self._join(self.a._by_axis(device), self.b._by_axis(device))
+
+    def _rates(self, device: torch.device) -> turns.Rates:
+        return turns.Rates(*map(self._join, self.a._rates(device), self.b._rates(device)))
+
+    def _join(self, first: Tensor, second: Tensor) -> Tensor:
         joined = first.new_zeros(self.heads, self.axes, self.pairs)
-        joined[:, : a.axes, : a.pairs] = first
-        joined[:, a.axes :, a.pairs :] = b._by_axis(device)
+        joined[:, : self.a.axes, : self.a.pairs] = first
+        joined[:, self.a.axes :, self.a.pairs :] = second
         return joined

@@ -1,7 +1,7 @@
 """The published schemes. Each is only a table of frequencies."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -89,7 +89,7 @@ def golden_gate(
     low, high = positive("min_freq", min_freq), positive("max_freq", max_freq)
     if low > high:
         raise ValueError(f"min_freq={min_freq} is above max_freq={max_freq}; swap them")
-    if not 0 <= zero_fraction <= 1:
+    if zero_fraction != 0 and positive("zero_fraction", zero_fraction) > 1:
         raise ValueError(f"zero_fraction={zero_fraction} must be from 0 to 1")
     zeros = round(zero_fraction * pairs)
     rising = low * (high / low) ** torch.linspace(0, 1, pairs - zeros, dtype=torch.float64, device="cpu")
@@ -152,6 +152,8 @@ def _allocate(pairs: int, sections: Sequence[int] | None, allocation: str | None
         if allocation == "chunked":
             raise ValueError("allocation='chunked' needs sections, the number of pairs for t, h and w")
         return tuple(k % 3 for k in range(pairs))
+    if not isinstance(sections, Iterable):
+        raise TypeError(f"sections={sections!r} must be three counts of pairs, for t, h and w")
     counts = [whole("sections", count, 0) for count in sections]
     if len(counts) != 3 or sum(counts) != pairs:
         raise ValueError(f"sections={sections} must be three counts, for t, h and w, that add up to the {pairs} pairs")
