@@ -1,9 +1,10 @@
-"""Every private name of PyTorch's that ropewalk uses. tests/test_private_names.py pins their behaviour."""
+"""Every private name of PyTorch's that ropewalk uses. tests/kernels/test_private_names.py pins them."""
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 # The stand-ins with which the compiler traces a backward pass.
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
@@ -20,7 +21,7 @@ _jit_tracing = torch._C._is_tracing
 
 def transform_active() -> bool:
     """Whether vmap, torch.func, forward-mode autograd or torch.jit.trace is watching."""
-    return _functorch_active() or forward_ad._current_level >= 0 or _jit_tracing()
+    return _functorch_active() or forward_ad._current_level >= 0 or (not is_compiling() and _jit_tracing())
 
 
 def _ordinary_keys(*backends: str) -> frozenset[int]:

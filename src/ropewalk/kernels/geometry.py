@@ -55,12 +55,12 @@ def check(tensors: Sequence[Tensor], table: Tensor, turn: Turn) -> None:
             raise ValueError(f"{name} is on {x.device} and positions on {table.device}; move them to one device")
         if x.layout != torch.strided or x.is_nested:
             raise TypeError(f"{name} is sparse or nested; pass a dense tensor, packed as [tokens, heads, head_dim]")
-        problem = _shape_problem(x.shape, batch, tokens, heads, turn)
+        problem = shape_problem(x.shape, batch, tokens, heads, turn)
         if problem:
             raise ValueError(f"{name} has shape {list(x.shape)}{problem}")
 
 
-def _shape_problem(shape: torch.Size, batch: int, tokens: int, heads: int, turn: Turn) -> str | None:
+def shape_problem(shape: Sequence[int], batch: int, tokens: int, heads: int, turn: Turn) -> str | None:
     ndim = len(shape)
     if ndim != 4 and (ndim != 3 or turn.token_dim is None):
         return "; pass [batch, heads, tokens, head_dim], or packed [tokens, heads, head_dim] with token_dim=0"
@@ -121,6 +121,8 @@ def check_memory(tensors: Sequence[Tensor], table: Tensor) -> None:
 def check_writable(tensors: Sequence[Tensor]) -> None:
     """In place, an element that is reachable twice would be turned twice."""
     for index, x in enumerate(tensors):
+        if x.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError("q or k was made in inference mode and cannot change outside it; use rotate, or clone it")
         reach = 1
         for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
             if size > 1 and stride < reach and x.numel():

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ropewalk._checks import one_of
 from ropewalk.kernels import geometry, plans, reference
+from ropewalk.kernels.cpu import tables
 from ropewalk.kernels.geometry import Turn
 
 torch.library.define(
@@ -19,13 +21,16 @@ rotate = torch.ops.ropewalk.rotate.default
 
 
 def _run(tensors: list[Tensor], table: Tensor, backend: str, *turn: Any) -> list[Tensor]:
-    plan = plans.find(backend, tensors, table, Turn(*turn), False) if tensors else None
+    if not tensors or backend not in plans.KERNELS:
+        _describe(tensors, table, backend, *turn)  # which says what is wrong
+    plan = plans.find(backend, tensors, table, Turn(*turn), False)
     if plan is None:
         raise TypeError(f"the {backend} kernel needs dense tensors on its own device; call Phases.rotate instead")
     return list(plan.launch(tensors, table))
 
 
 def _describe(tensors: list[Tensor], table: Tensor, backend: str, *turn: Any) -> list[Tensor]:
+    one_of("backend", backend, plans.KERNELS)
     geometry.check(tensors, table, Turn(*turn))
     return [torch.empty_like(x) for x in tensors]
 
@@ -37,17 +42,17 @@ def _remember(ctx: Any, tensors: Sequence[Tensor], table: Tensor, backend: str, 
 
 
 def _gradients(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[list[Tensor | None], Tensor | None]:
-    from ropewalk.kernels.routing import rotate as route  # which imports this module
+    from ropewalk.kernels import routing  # which imports this module
 
     (table, *tensors), turn = ctx.saved_tensors, ctx.turn
     given = [gradient for gradient in gradients if gradient is not None]
     if not given:
         return list(gradients), None
-    turned = iter(route(given, table, Turn(*turn[:4], not turn.inverse), chosen=ctx.backend))
+    turned = iter(routing.rotate(given, table, Turn(*turn[:4], not turn.inverse), chosen=ctx.backend))
     of_table = None
     if tensors:
         used = [x for x, gradient in zip(tensors, gradients, strict=True) if gradient is not None]
-        of_table = reference.table_gradient(used, given, table, turn)
+        of_table = routing.table_gradient(used, given, table, turn, ctx.backend)
     return [None if gradient is None else next(turned) for gradient in gradients], of_table
 
 
@@ -76,3 +81,23 @@ class EagerRotate(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         of_tensors, of_table = _gradients(ctx, gradients)
         return (of_table, None, *of_tensors)
+
+
+class EagerTable(torch.autograd.Function):
+    """The CPU's table kernel, with gradients read off the table itself, so that no float64 angles are kept."""
+
+    @staticmethod
+    def forward(ctx: Any, positions: Tensor, frequencies: Tensor, amplitude: float, adjacent: bool) -> Tensor:
+        table = tables.table(positions, frequencies, amplitude, adjacent)
+        ctx.adjacent = adjacent
+        ctx.save_for_backward(positions, frequencies, table)
+        return table
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        positions, frequencies, table = ctx.saved_tensors
+        (cos, sin), (of_cos, of_sin) = (reference.split_pairs(each, ctx.adjacent) for each in (table, gradient))
+        of_angles = torch.addcmul(of_sin * cos, of_cos, sin, value=-1).double()
+        of_positions = torch.einsum("bthp,hap->bta", of_angles, frequencies) if ctx.needs_input_grad[0] else None
+        of_frequencies = torch.einsum("bta,bthp->hap", positions, of_angles) if ctx.needs_input_grad[1] else None
+        return of_positions, of_frequencies, None, None

@@ -14,10 +14,12 @@ from ropewalk._torch_private import ORDINARY_KEYS, dispatch_keys, increment_vers
 from ropewalk.kernels import geometry
 from ropewalk.kernels.geometry import Turn
 
-# Each has `prepare(tensors, table, turn, in_place) -> Launch`, and is imported on first use as its compiler is slow to.
-KERNELS = {"numba": "ropewalk.kernels.cpu.rotation"}
+# Each has `prepare(tensors, table, turn, in_place) -> Launch` and
+# `prepare_table_gradient(x, gradient, total, turn) -> Accumulate`. Their compilers are slow to import, so that waits.
+KERNELS = {"numba": "ropewalk.kernels.cpu.rotation", "triton": "ropewalk.kernels.gpu.rotation"}
 PLAIN = (Tensor, torch.nn.Parameter)
 Launch = Callable[[Sequence[Tensor], Tensor], tuple[Tensor, ...]]
+Accumulate = Callable[[Tensor, Tensor, Tensor], None]
 Signature = tuple[Any, ...]
 
 _MOST_PLANS = 1024
@@ -28,7 +30,7 @@ class Plan(NamedTuple):
     differentiable: bool  # whether any input requires a gradient
 
 
-_plans: dict[tuple[Any, ...], Plan] = {}
+_plans: dict[tuple[Any, ...], Any] = {}
 
 
 def signature(x: Tensor) -> Signature | None:
@@ -52,16 +54,37 @@ def find(
     of_k = signature(tensors[1]) if len(tensors) > 1 else ()
     if of_table is None or of_q is None or of_k is None:
         return None
-    key = (backend, turn, in_place, of_table, of_q, of_k)
+    key = (backend, turn, in_place, len(tensors), of_table, of_q, of_k)
     plan = _plans.get(key)
     if plan is None:
         geometry.check(tensors, table, turn)
         geometry.check_memory(tensors, table)
         launch = import_module(KERNELS[backend]).prepare(tensors, table, turn, in_place)
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
         differentiable = any(x.requires_grad for x in (table, *tensors))
-        plan = _plans[key] = Plan(_declaring_writes(launch, tensors) if in_place else launch, differentiable)
+        plan = _keep(key, Plan(_declaring_writes(launch, tensors) if in_place else launch, differentiable))
+    return plan
+
+
+def add_table_gradient(backend: str, x: Tensor, gradient: Tensor, total: Tensor, turn: Turn) -> None:
+    """Add one tensor's share of `reference.table_gradient` to a dense `total`. All three must have a signature."""
+    if x.numel():
+        key = (backend, turn, signature(x), signature(gradient), signature(total))
+        accumulate = _plans.get(key)
+        if accumulate is None:
+            if x.shape != gradient.shape:
+                raise ValueError(
+                    f"q or k has shape {list(x.shape)}, but had {list(gradient.shape)} when it was rotated"
+                )
+            geometry.check((x, gradient), total, turn)
+            geometry.check_memory((x, gradient), total)
+            accumulate = _keep(key, import_module(KERNELS[backend]).prepare_table_gradient(x, gradient, total, turn))
+        accumulate(x, gradient, total)
+
+
+def _keep(key: tuple[Any, ...], plan: Any) -> Any:
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+    _plans[key] = plan
     return plan
 
 
@@ -74,7 +97,7 @@ def _declaring_writes(launch: Launch, example: Sequence[Tensor]) -> Launch:
 
     def write(tensors: Sequence[Tensor], table: Tensor) -> tuple[Tensor, ...]:
         if inference and not torch.is_inference_mode_enabled():
-            raise ValueError("q or k was made in inference mode and cannot change outside it; use rotate, or clone it")
+            geometry.check_writable(tensors)
         if not alone and -reach < (gap := tensors[1].data_ptr() - tensors[0].data_ptr()) < reach:  # noqa: SIM102
             if gap not in disjoint_gaps:
                 geometry.check_writable(tensors)

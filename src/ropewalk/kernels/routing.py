@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from ropewalk.kernels.cpu import tables
 from ropewalk.kernels.geometry import Turn
 
 _TRACED = (*plans.PLAIN, *TRACING_TENSORS)
+_ON_CUDA = "triton" if find_spec("triton") else "reference"
 
 
 class _Choice(threading.local):
@@ -49,6 +52,19 @@ def is_eager(*tensors: Tensor) -> bool:
     return True
 
 
+def _is_sharded(x: Tensor) -> bool:
+    return type(x) not in _TRACED and hasattr(x, "device_mesh")  # DTensor itself takes a second to import
+
+
+def like(values: Tensor, target: Any) -> Tensor:
+    """`values`, which every rank holds, in a form that `target.copy_` takes even if that is a DTensor."""
+    if not _is_sharded(target):
+        return values
+    from ropewalk.kernels import sharded
+
+    return sharded.beside(values, target).redistribute(placements=target.placements)
+
+
 def _op_applies(tensors: Sequence[Tensor]) -> bool:
     # Exported graphs must run where ropewalk is not installed; transforms and subclasses need ops that they know.
     if is_exporting() or transform_active() or any(type(x) not in _TRACED for x in tensors):
@@ -64,7 +80,7 @@ def rotate(
     chosen: str | None = None,
     of_table: plans.Signature | None = None,
 ) -> tuple[Tensor, ...]:
-    name = chosen or _forced.name or ("numba" if table.is_cpu else "reference")
+    name = chosen or _forced.name or ("numba" if table.is_cpu else _ON_CUDA if table.is_cuda else "reference")
     if name != "reference" and not (is_compiling() or dispatch_modes() or transform_active()):
         plan = plans.find(name, tensors, table, turn, in_place, of_table)
         if plan and not (plan.differentiable and torch.is_grad_enabled()):
@@ -77,19 +93,38 @@ def rotate(
             geometry.check_writable(tensors)
         outputs = rotate([x.clone() for x in tensors] if table.requires_grad else tensors, table, turn, chosen=name)
         return tuple(x.copy_(out) for x, out in zip(tensors, outputs, strict=True))
+    if any(_is_sharded(x) for x in (table, *tensors)):
+        from ropewalk.kernels import sharded
+
+        return tuple(
+            sharded.rotate(x, table, turn, lambda x, t: rotate((x,), t, turn, chosen=name)[0]) for x in tensors
+        )
     if name != "reference" and _op_applies((table, *tensors)):
         return tuple(op.rotate(list(tensors), table, name, *turn))
     return tuple(reference.rotate(x, table, turn) for x in tensors)
 
 
+def table_gradient(
+    tensors: Sequence[Tensor], gradients: Sequence[Tensor], table: Tensor, turn: Turn, name: str
+) -> Tensor:
+    """As `reference.table_gradient`, which a compiler fuses by itself and autograd can differentiate again."""
+    if torch.is_grad_enabled() or not is_eager(table, *tensors, *gradients):
+        return reference.table_gradient(tensors, gradients, table, turn)
+    total = table.new_zeros(table.shape)
+    for x, gradient in zip(tensors, gradients, strict=True):
+        plans.add_table_gradient(name, x, gradient, total, turn)
+    return total
+
+
 def table(positions: Tensor, frequencies: Tensor, amplitude: float, adjacent: bool, dtype: torch.dtype) -> Tensor:
     """As `reference.table`."""
-    if (
-        dtype is torch.float32
-        and positions.is_cpu
-        and _forced.name != "reference"
-        and is_eager(positions, frequencies)
-        and not (torch.is_grad_enabled() and (positions.requires_grad or frequencies.requires_grad))
-    ):
+    if dtype is torch.float32 and positions.is_cpu and _forced.name != "reference" and is_eager(positions, frequencies):
+        if torch.is_grad_enabled() and (positions.requires_grad or frequencies.requires_grad):
+            return op.EagerTable.apply(positions, frequencies, amplitude, adjacent)
         return tables.table(positions, frequencies, amplitude, adjacent)
+    if _is_sharded(positions) or _is_sharded(frequencies):
+        from ropewalk.kernels import sharded
+
+        anchor: Any = positions if _is_sharded(positions) else frequencies
+        positions, frequencies = sharded.beside(positions, anchor), sharded.beside(frequencies, anchor)
     return reference.table(positions, frequencies, amplitude, adjacent, dtype)

@@ -47,8 +47,11 @@ class Phases:
         if not (isinstance(tensors[0], Tensor) and isinstance(tensors[-1], Tensor)):
             kinds = " and ".join(type(x).__name__ for x in tensors)
             raise TypeError(f"q and k must be tensors, not {kinds}; convert them with torch.as_tensor")
-        turn = self._turn if token_dim is None else Turn(*self._turn[:3], token_dim)
-        table, signature = self._table, self._signature
+        table, turn, signature = self._table, self._turn, self._signature
+        if token_dim is not None:
+            if type(token_dim) is not int:
+                raise TypeError(f"token_dim={token_dim!r} must be an int, the dimension of q that holds the tokens")
+            turn = Turn(turn.adjacent, turn.offset, turn.head_dim, token_dim)
         if (tensors[0].dtype is torch.float64) != (table.dtype is torch.float64) and self._source:
             table, signature = routing.table(*self._source, turn.adjacent, table_dtype(tensors[0].dtype)), None
         outputs = routing.rotate(tensors, table, turn, in_place, None, signature)

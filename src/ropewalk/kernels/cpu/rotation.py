@@ -3,6 +3,8 @@
 import math
 import struct
 from collections.abc import Sequence
+from ctypes import c_void_p
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from ropewalk._torch_private import empty_strided_cpu
 from ropewalk.kernels import geometry
 from ropewalk.kernels.cpu import rotate_worker, runtime
 from ropewalk.kernels.geometry import Turn
-from ropewalk.kernels.plans import Launch
+from ropewalk.kernels.plans import Accumulate, Launch
 
 _BYTES_PER_THREAD = 1 << 16
 _BYTES_TO_SPECIALISE = 1 << 17  # from here on, a worker compiled for the row's exact shape repays its half second
@@ -30,20 +32,17 @@ def prepare(tensors: Sequence[Tensor], table: Tensor, turn: Turn, in_place: bool
     if not table.is_cpu:
         raise ValueError(f"the numba backend runs on the CPU, and q is on {table.device}; let the device choose")
     outputs = tensors if in_place else [torch.empty_like(x) for x in tensors]
-    boxes = []
-    for index, (x, out) in enumerate(zip(tensors, outputs, strict=True)):
-        for origin, channel, loops in _boxes(x, out, table, turn) if x.numel() else ():
-            loops += [_Loop(1, 0, 0, 0)] * (rotate_worker.LOOPS - len(loops))
-            rows = math.prod(loop.size for loop in loops)
-            boxes += [index, rows, *origin, *channel, *(value for loop in loops for value in loop)]
+    boxes = [
+        (index, *box)
+        for index, (x, out) in enumerate(zip(tensors, outputs, strict=True))
+        if x.numel()
+        for box in _boxes(x, out, table, turn)
+    ]
     width, work = table.shape[3], sum(x.nbytes for x in tensors)
     kept = (0, 0) if in_place else (turn.offset, turn.head_dim - turn.offset - width)
     row = (width // 2, turn.offset, *kept, -1 if turn.inverse else 1)
-    dense = all(x.stride(-1) == 1 for x in (*tensors, *outputs))
-    storage = str(tensors[0].dtype).removeprefix("torch.")
-    worker = rotate_worker.worker(storage, turn.adjacent, row if dense and work >= _BYTES_TO_SPECIALISE else None)
-    job = [len(boxes) // rotate_worker.BOX, *row, *boxes]
-    loops_job, grain = struct.pack(f"{len(job)}q", *job), runtime.grain(work, _BYTES_PER_THREAD)
+    worker = _worker((*tensors, *outputs), turn, row, work)
+    loops_job, grain = _job(row, boxes), runtime.grain(work, _BYTES_PER_THREAD)
     like_q, like_k = ((tuple(out.shape), out.stride(), out.dtype) for out in (outputs[0], outputs[-1]))
     alone, large, pack, run = len(tensors) == 1, work >= runtime.HUGE_PAGE, struct.Struct("5Q").pack, runtime.run
 
@@ -62,17 +61,60 @@ def prepare(tensors: Sequence[Tensor], table: Tensor, turn: Turn, in_place: bool
     return launch
 
 
+def prepare_table_gradient(x: Tensor, gradient: Tensor, total: Tensor, turn: Turn) -> Accumulate:
+    heads, shared = total.shape[2], _table_strides(total)
+    # Swapping the two conjugates their product, as an inverse turn needs.
+    turned, by = (x, gradient) if turn.inverse else (gradient, x)
+    sizes = geometry.grid_layout(x, heads, turn.token_dim)[0]
+    strides = zip(sizes, _byte_strides(turned, heads, turn), shared, _byte_strides(by, heads, turn), strict=True)
+    batch, tokens, table_heads, group, channel = (_Loop(*each) for each in strides)
+    origin = _Loop(0, turn.offset * channel.source, 0, turn.offset * channel.table)
+    # Threads take whole tokens, so that no two add to one entry.
+    loops = [*(loop for loop in (group, table_heads, batch) if loop.size > 1), tokens]
+    row = (total.shape[3] // 2, 0, 0, 0, -1)
+    loops_job = _job(row, [(0, origin, channel, loops)], together=batch.size * table_heads.size * group.size)
+    worker, grain = _worker((x, gradient), turn, row, x.nbytes, True), runtime.grain(x.nbytes, _BYTES_PER_THREAD)
+
+    def accumulate(x: Tensor, gradient: Tensor, total: Tensor) -> None:
+        turned, by = (x, gradient) if turn.inverse else (gradient, x)
+        runtime.run(worker, grain, loops_job + struct.pack("3Q", by.data_ptr(), turned.data_ptr(), total.data_ptr()))
+
+    return accumulate
+
+
+def _worker(tensors: Sequence[Tensor], turn: Turn, row: tuple[int, ...], work: int, summing: bool = False) -> c_void_p:
+    exact = work >= _BYTES_TO_SPECIALISE and all(x.stride(-1) == 1 for x in tensors)
+    storage = str(tensors[0].dtype).removeprefix("torch.")
+    return rotate_worker.worker(storage, turn.adjacent, row if exact else None, summing)
+
+
+def _job(row: tuple[int, ...], boxes: Sequence[tuple[int, _Loop, _Loop, list[_Loop]]], together: int = 1) -> bytes:
+    """All of a worker's job but the addresses."""
+    job = [len(boxes), *row, together]
+    for index, origin, channel, loops in boxes:
+        padded = loops + [_Loop(1, 0, 0, 0)] * (rotate_worker.LOOPS - len(loops))
+        job += [index, math.prod(loop.size for loop in loops), *origin, *channel, *chain(*padded)]
+    return struct.pack(f"{len(job)}q", *job)
+
+
+def _byte_strides(x: Tensor, heads: int, turn: Turn) -> list[int]:
+    return [stride * x.element_size() for stride in geometry.grid_layout(x, heads, turn.token_dim)[1]]
+
+
+def _table_strides(table: Tensor) -> list[int]:
+    """In bytes, along the dimensions of `geometry.as_grid`: 0 wherever rows share an entry."""
+    outer = (stride * (size > 1) for size, stride in zip(table.shape[:3], table.stride(), strict=False))
+    return [stride * table.element_size() for stride in (*outer, 0, 1)]
+
+
 def _boxes(x: Tensor, out: Tensor, table: Tensor, turn: Turn) -> list[tuple[_Loop, _Loop, list[_Loop]]]:
     """Cover a tensor's rows with loop nests that follow its memory: (origin, channels, loops from the inside)."""
-    heads = table.shape[2]
-    sizes, source = geometry.grid_layout(x, heads, turn.token_dim)
-    target = geometry.grid_layout(out, heads, turn.token_dim)[1]
-    shared = [stride if size > 1 else 0 for size, stride in zip(table.shape[:3], table.stride(), strict=False)]
-    item, entry = x.element_size(), table.element_size()
-    *loops, channel = (
-        _Loop(size, into * item, out_of * item, step * entry)
-        for size, into, out_of, step in zip(sizes, source, target, (*shared, 0, 1), strict=True)
+    heads, entry = table.shape[2], table.element_size()
+    sizes = geometry.grid_layout(x, heads, turn.token_dim)[0]
+    strides = zip(
+        sizes, _byte_strides(x, heads, turn), _byte_strides(out, heads, turn), _table_strides(table), strict=True
     )
+    *loops, channel = (_Loop(*each) for each in strides)
     loops = sorted((loop for loop in loops if loop.size > 1), key=lambda loop: loop.target)
     start = _Loop(0, 0, 0, 0)
     # A tile of the table stays in L1; a tensor that streams from memory does better with longer runs and L2.

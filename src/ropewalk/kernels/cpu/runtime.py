@@ -8,6 +8,7 @@ share of `SHARES`, so PyTorch's stable `torch_parallel_for` can run it.
 import ctypes
 import mmap
 import sys
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,12 +23,26 @@ _BEGIN, _END = ctypes.c_int64(0), ctypes.c_int64(SHARES)
 _compiled = []  # owns the machine code whose addresses are handed out
 
 
+def _target() -> tuple[str, str, str]:
+    """The triple, CPU and features that Numba compiles for."""
+    from numba.core.registry import cpu_target
+
+    return cpu_target.target_context.codegen().magic_tuple()
+
+
+def converts_float16() -> bool:
+    triple, _, features = _target()
+    return triple.startswith(("aarch64", "arm64")) or "+f16c" in features
+
+
 def compile_worker(function: Callable[..., None], *variant: object) -> ctypes.c_void_p:
-    """Compile a worker, or load it from Numba's disk cache, which is keyed by the CPU and its features."""
+    """Compile a worker, or load it from Numba's disk cache."""
     from numba import cfunc, types
 
-    # Symbols and cache files go by name, so variants of one closure need names of their own.
-    function.__name__ = function.__qualname__ = "_".join(map(str, variant)).replace("-", "minus")
+    # Symbols and cache files go by name, so variants of one closure need names of their own. So do CPUs: Numba
+    # numbers their files in one index, and two machines that share a home folder can race for the same number.
+    parts = (*variant, f"{zlib.crc32(repr(_target()).encode()):x}")
+    function.__name__ = function.__qualname__ = "_".join(map(str, parts)).replace("-", "minus")
     signature = types.void(types.int64, types.int64, types.CPointer(types.int64))
     try:
         worker = cfunc(signature, cache=True, error_model="numpy")(function)

@@ -1,0 +1,73 @@
+"""Pins what ropewalk assumes of each private name of PyTorch's."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from ropewalk import _torch_private as private
+
+
+def test_empty_strided_cpu():
+    with torch.device("meta"):
+        x = private.empty_strided_cpu((2, 3), (1, 2), torch.bfloat16)
+    assert (x.shape, x.stride(), x.dtype, x.device.type) == ((2, 3), (1, 2), torch.bfloat16, "cpu")
+
+
+def test_increment_version_reaches_the_base_and_passes_over_inference_tensors():
+    saved = torch.ones(2, requires_grad=True).exp()
+    with torch.inference_mode():
+        untracked = torch.ones(2)
+    private.increment_version((saved.detach()[:1], untracked))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.sum().backward()
+
+
+def test_ordinary_keys():
+    def ordinary(x):
+        return private.dispatch_keys(x).raw_repr() in private.ORDINARY_KEYS
+
+    x = torch.ones(2, 2)
+    with torch.inference_mode():
+        assert all(map(ordinary, (x, x.T, x.clone(), torch.nn.Parameter(x))))
+    assert not any(map(ordinary, (x.to_sparse(), x.to("meta"), x.cfloat().conj().imag)))
+    assert not torch.vmap(lambda row: torch.tensor(ordinary(row)))(x).any()
+
+
+def test_the_keys_of_a_cuda_tensor():
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode():
+        keys = private.dispatch_keys(torch.empty(1, device="cuda"))
+    key = torch._C.DispatchKey
+    assert keys.remove(key.Python).remove(key.PythonTLSSnapshot).raw_repr() in private.ORDINARY_KEYS
+
+
+def test_dispatch_modes():
+    with FlopCounterMode(display=False):
+        assert private.dispatch_modes()
+    assert not private.dispatch_modes()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_transform_active():
+    seen = []
+
+    def look(x):
+        seen.append(private.transform_active())
+        return x.sum()
+
+    for call in (look, torch.vmap(look), torch.func.grad(look), lambda x: torch.jit.trace(look, x, check_trace=False)):
+        call(torch.ones(2))
+    with forward_ad.dual_level():
+        look(torch.ones(2))
+    assert seen == [False, True, True, True, True]
+
+
+def test_backward_is_traced_with_tracing_tensors():
+    from functorch.compile import aot_function, nop
+
+    seen = []
+    aot_function(lambda x: seen.append(type(x)) or x.sin(), nop)(torch.ones(2, requires_grad=True))
+    assert seen
+    assert set(seen) <= set(private.TRACING_TENSORS)
