@@ -14,13 +14,24 @@ SECTIONS = {
     "layouts": "positions",
     "memory": "resources",
     "startup": "resources",
+    "patching": "patching",
+    "alibi": "alibi",
+    "mlx": "mlx",
+    "gpu": "gpu",
 }
+SLOW_SECTIONS = {"alibi_million": "alibi", "extension": "extension"}
+MODULES = SECTIONS | SLOW_SECTIONS
 
 parser = argparse.ArgumentParser(prog="python -m bench")
-parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; all by default")
+parser.add_argument(
+    "sections",
+    nargs="*",
+    metavar="SECTION",
+    help=f"any of {', '.join(MODULES)}; by default, all but {' and '.join(SLOW_SECTIONS)}",
+)
 chosen = parser.parse_args().sections or SECTIONS
-if unknown := set(chosen) - set(SECTIONS):
+if unknown := set(chosen) - set(MODULES):
     parser.error(f"no section is named {unknown.pop()}")
 print(machine())
 for name in chosen:
-    getattr(importlib.import_module(f"bench.{SECTIONS[name]}"), name)()
+    getattr(importlib.import_module(f"bench.{MODULES[name]}"), name)()

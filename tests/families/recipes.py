@@ -255,7 +255,7 @@ _TABLE = {
     "moonshine": Recipe(
         both(noise(input_values=[6000]), decoder_text), encoder_num_key_value_heads=4, decoder_num_key_value_heads=4
     ),
-    "moonshine_streaming": Recipe(both(noise(input_values=[4800]), decoder_text), num_key_value_heads=4),
+    "moonshine_streaming": Recipe(both(noise(input_values=[4800]), decoder_text), num_key_value_heads=4, head_dim=40),
     "moshi": Recipe(both(text, ids(user_audio_codes=[4, 14], moshi_audio_codes=[4, 14]))),
     "musicflamingo": Recipe(audio_prompt(128, 48, frames=48), audio_config={"max_source_positions": 24}),
     "nemotron3_5_transcribe": Recipe(

@@ -1,0 +1,92 @@
+"""Loads a model as every command does: safetensors only, no remote code, in a dtype that the device is quick in."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from ropewalk._checks import one_of
+from ropewalk.hf.hub import read_config
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_CPU_FEATURES = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("amx_fp16", "fp16_arith")}
+
+
+def load(
+    model: str | os.PathLike[str], *, device: str | torch.device | None = None, dtype: str | torch.dtype | None = None
+) -> tuple[Any, Any]:
+    """The model of a hub id or a folder, in eval mode, and its tokenizer, or None if it has none.
+
+    By default it goes to the accelerator if there is one, and keeps the checkpoint's dtype unless the device would
+    emulate that; then it is float32.
+    """
+    settings, device = read_config(model), _device(device)
+    source = str(Path(model).expanduser()) if Path(model).expanduser().exists() else str(model)
+    if Path(source).is_file():
+        raise ValueError(f"{model} is a file; name the folder that holds the model")
+    if settings.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"{model} has model_type={settings.get('model_type')!r}, which transformers {transformers.__version__}"
+            " does not know, and ropewalk runs no remote code"
+        )
+    config = transformers.AutoConfig.for_model(**settings)
+    if dtype is None:
+        dtype = config.dtype if _is_native(config.dtype, device) else torch.float32
+    elif dtype not in _DTYPES.values():
+        dtype = _DTYPES[one_of("dtype", dtype, _DTYPES)]
+    try:
+        loaded, found = _model_class(config).from_pretrained(
+            source, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
+    except (SafetensorError, RuntimeError) as error:
+        raise ValueError(f"the weights of {model} cannot be loaded: {error}") from None
+    if missing := sorted(found["missing_keys"]):
+        raise ValueError(f"the weights of {model} lack {len(missing)} tensors, such as {missing[0]}")
+    return loaded.to(device).eval(), _tokenizer(source, config)
+
+
+def _device(device: str | torch.device | None) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        chosen = torch.device(device or accelerator or "cpu")
+    except RuntimeError:
+        raise ValueError(f"device={device!r} is unknown; use one such as 'cpu' or 'cuda:0'") from None
+    present = accelerator and chosen.type == accelerator.type and (chosen.index or 0) < torch.accelerator.device_count()
+    if chosen.type != "cpu" and not present:
+        raise ValueError(f"device={device!r} is not available on this machine; use 'cpu'")
+    return chosen
+
+
+def _is_native(dtype: Any, device: torch.device) -> bool:
+    if dtype not in _CPU_FEATURES:
+        return False
+    if device.type == "cpu":
+        # Before torch had get_capabilities, float32 is the safe choice.
+        capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+        return any(capabilities.get(feature) for feature in _CPU_FEATURES[dtype])
+    return device.type != "cuda" or dtype is torch.float16 or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _model_class(config: Any) -> Any:
+    for name in config.architectures or ():
+        named = getattr(transformers, name, None)
+        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+            return named
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+
+
+def _tokenizer(source: str, config: Any) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False)
+    except Exception:  # vision and audio models have none, and each tokenizer class fails in its own way
+        return None
+    # Without its files, transformers may build one that knows only the special tokens.
+    return (
+        tokenizer
+        if tokenizer("the", add_special_tokens=False)["input_ids"] not in ([], [tokenizer.unk_token_id])
+        else None
+    )

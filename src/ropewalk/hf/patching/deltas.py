@@ -1,0 +1,66 @@
+"""Moves `rope_deltas`, one request's offset between tokens and positions, from the shared model to that request's cache."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from torch import nn
+
+from ropewalk.hf.patching.cached_keys import find_cache
+from ropewalk.hf.patching.changes import Changes
+from ropewalk.hf.patching.report import Report
+
+_PREPARE = "_prepare_position_ids_for_generation"
+
+
+def install(model: nn.Module, changes: Changes, report: Report) -> None:
+    for module in model.modules():
+        if "rope_deltas" in vars(module):
+            changes.set(module, "_ropewalk_generating", False)
+            changes.override(module, _forward)
+            report.note("`rope_deltas` now travels with each request's cache, so requests cannot disturb each other")
+        if hasattr(module, _PREPARE) and _keeper(module) is not None:
+            changes.override(module, _prepare)
+
+
+def _keeper(model: nn.Module) -> Any:
+    return next((each for each in (model, *model.children()) if "rope_deltas" in vars(each)), None)
+
+
+def _restore(keeper: Any, cache: Any) -> None:
+    if cache is None:
+        keeper.rope_deltas = None
+    else:
+        keeper.rope_deltas = cache.__dict__.get("_ropewalk_deltas", keeper.rope_deltas)
+
+
+def _forward(cls: Any) -> dict[str, Callable[..., Any]]:
+    stock = cls.forward
+
+    @wraps(stock)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        cache = find_cache(*args, *kwargs.values())
+        if not self._ropewalk_generating:  # or `generate` has just worked them out
+            _restore(self, cache)
+        self._ropewalk_generating = False
+        output = stock(self, *args, **kwargs)
+        cache = find_cache(cache, *(output.values() if isinstance(output, dict) else output))
+        if cache is not None:
+            cache._ropewalk_deltas = self.rope_deltas
+        return output
+
+    return {"forward": forward}
+
+
+def _prepare(cls: Any) -> dict[str, Callable[..., Any]]:
+    stock = getattr(cls, _PREPARE)
+
+    @wraps(stock)
+    def prepare(self: Any, inputs: Any, model_kwargs: dict[str, Any]) -> Any:
+        keeper = _keeper(self)
+        _restore(keeper, find_cache(*model_kwargs.values()))
+        positions = stock(self, inputs, model_kwargs)
+        keeper._ropewalk_generating = True
+        return positions
+
+    return {_PREPARE: prepare}
