@@ -1,5 +1,7 @@
 """Every private name of PyTorch's that ropewalk uses. tests/kernels/test_private_names.py pins them."""
 
+from collections.abc import Callable
+
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -12,6 +14,13 @@ TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 # Twice as quick as their public forms, torch.empty_strided and torch.autograd.graph.increment_version.
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 increment_version = torch._C._increment_version
+
+
+def matcher(example: torch.Tensor) -> Callable[[torch.Tensor], bool]:
+    """Tests for the example's type, dispatch keys, device, dtype, shape, strides and requires_grad, in one C call."""
+    guards = torch._C._dynamo.guards.TensorGuards(example, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check
+
 
 dispatch_keys = torch._C._dispatch_keys
 dispatch_modes = torch._C._len_torch_dispatch_stack

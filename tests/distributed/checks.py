@@ -31,7 +31,7 @@ def shards_turn_without_communication(mesh):
         expected = rope(q.requires_grad_(), k, positions, token_dim=token_dim)
         *shards, of_out = (distribute_tensor(x.detach(), mesh, [Shard(dim)]) for x in (q, k, gradient))
         with CommDebugMode() as traffic:
-            outputs = rope(shards[0].requires_grad_(), shards[1], positions, token_dim=token_dim)
+            outputs = rope.phases(positions).rotate(shards[0].requires_grad_(), shards[1], token_dim=token_dim)
             (of_q,) = torch.autograd.grad(outputs[0], shards[0], of_out)
             rope.phases(positions).rotate_(shards[1], token_dim=token_dim)
         assert traffic.get_total_counts() == 0
@@ -134,7 +134,7 @@ def fsdp_trains_frequencies_from_the_meta_device(mesh):
 
 def fsdp_mistakes_are_named(mesh):
     x, policy = torch.randn(2, 6, 8), MixedPrecisionPolicy(param_dtype=torch.bfloat16)
-    with pytest.raises(ValueError, match="frequencies has dtype torch.bfloat16"):
+    with pytest.raises(ValueError, match=r"frequencies has dtype torch\.bfloat16"):
         fully_shard(Layer(), mesh=mesh, mp_policy=policy)(x)
     model = Layer()
     fully_shard(model.rope, mesh=mesh)

@@ -63,9 +63,10 @@ def test_in_place_refuses_elements_that_are_reachable_twice(backend):
 
 
 def test_in_place_refuses_an_inference_tensor_outside_that_mode(backend):
-    phases = rw.rope(8).phases(torch.arange(3))
+    phases, ordinary = rw.rope(8).phases(torch.arange(3)), ones()
     with torch.inference_mode():
         x = phases.rotate_(ones())
+        phases.rotate_(ordinary)
     with pytest.raises(ValueError, match="inference mode"):
         phases.rotate_(x)
 

@@ -23,6 +23,15 @@ def test_increment_version_reaches_the_base_and_passes_over_inference_tensors():
         saved.sum().backward()
 
 
+def test_matcher_tells_apart_all_that_a_plan_depends_on():
+    x = torch.ones(4, 6)[:, ::2]
+    matches, values = private.matcher(x), torch.complex(x, x)
+    assert all(map(matches, (x, torch.zeros(5, 6)[1:, 1::2], values.imag)))
+    shapes = (x[:3], x[:, :2], x[None], x.contiguous(), x.as_strided((4, 3), (6, 1)))
+    kinds = (x.view(torch.int32), torch.empty_strided((4, 3), (6, 2), device="meta"), values.conj().imag, x.to_sparse())
+    assert not any(map(matches, (*shapes, *kinds, x.detach().requires_grad_(), torch.nn.Parameter(x, False))))
+
+
 def test_ordinary_keys():
     def ordinary(x):
         return private.dispatch_keys(x).raw_repr() in private.ORDINARY_KEYS

@@ -104,9 +104,10 @@ def grid_layout(x: Tensor, heads: int, token_dim: int | None) -> tuple[tuple[int
     )
 
 
-def extent(x: Tensor) -> int:
-    """Elements from a tensor's first to just past its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+def reach(x: Tensor) -> int:
+    """Bytes from a tensor's first element to just past its last."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return (last + 1) * x.element_size() if x.numel() else 0
 
 
 def check_memory(tensors: Sequence[Tensor], table: Tensor) -> None:
@@ -114,7 +115,7 @@ def check_memory(tensors: Sequence[Tensor], table: Tensor) -> None:
     if table.stride(3) != 1:
         raise ValueError(f"table has strides {list(table.stride())}; make its last dimension contiguous")
     for x in (*tensors, table):
-        if x.numel() and (x.storage_offset() + extent(x)) * x.element_size() > x.untyped_storage().nbytes():
+        if x.numel() and x.storage_offset() * x.element_size() + reach(x) > x.untyped_storage().nbytes():
             raise ValueError(f"a tensor of shape {list(x.shape)} has had its storage freed or shrunk; restore it first")
 
 
@@ -123,14 +124,14 @@ def check_writable(tensors: Sequence[Tensor]) -> None:
     for index, x in enumerate(tensors):
         if x.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError("q or k was made in inference mode and cannot change outside it; use rotate, or clone it")
-        reach = 1
+        covered = 1
         for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
-            if size > 1 and stride < reach and x.numel():
+            if size > 1 and stride < covered and x.numel():
                 raise ValueError(
                     f"a tensor of shape {list(x.shape)} and strides {list(x.stride())} may overlap itself, as an"
                     " expanded view does; use rotate, or clone it before rotate_"
                 )
-            reach += (size - 1) * stride
+            covered += (size - 1) * stride
         if any(np.shares_memory(_footprint(x), _footprint(other)) for other in tensors[:index]):
             raise ValueError("q and k share memory; use rotate, or clone one before rotate_")
 

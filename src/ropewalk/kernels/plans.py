@@ -5,12 +5,14 @@ With one token the arithmetic takes under a microsecond, and the rest of a call'
 
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ropewalk._torch_private import ORDINARY_KEYS, dispatch_keys, increment_version
+from ropewalk._checks import one_of
+from ropewalk._torch_private import ORDINARY_KEYS, dispatch_keys, increment_version, matcher
 from ropewalk.kernels import geometry
 from ropewalk.kernels.geometry import Turn
 
@@ -20,88 +22,98 @@ KERNELS = {"numba": "ropewalk.kernels.cpu.rotation", "triton": "ropewalk.kernels
 PLAIN = (Tensor, torch.nn.Parameter)
 Launch = Callable[[Sequence[Tensor], Tensor], tuple[Tensor, ...]]
 Accumulate = Callable[[Tensor, Tensor, Tensor], None]
-Signature = tuple[Any, ...]
 
 _MOST_PLANS = 1024
+_MOST_ALIKE = 32  # under one key, where they are tried in turn
 
 
 class Plan(NamedTuple):
     launch: Launch
-    differentiable: bool  # whether any input requires a gradient
+    requires_grad: tuple[bool, ...]  # of each tensor
+    differentiable: bool  # whether any of them, or the table, does
 
 
-_plans: dict[tuple[Any, ...], Any] = {}
+class _Fit(NamedTuple):
+    """What a tensor must be like for a plan to be safe on it."""
+
+    matches: Callable[[Tensor], bool]
+    item: int
+    reach: int  # in bytes, from its first element
 
 
-def signature(x: Tensor) -> Signature | None:
-    """All that a plan depends on, or None for a tensor whose memory does not simply hold its values."""
-    if type(x) in PLAIN and (keys := dispatch_keys(x).raw_repr()) in ORDINARY_KEYS:
-        room = x.untyped_storage().nbytes()
-        return keys, x.shape, x.stride(), x.dtype, x.requires_grad, x.storage_offset(), room, x.get_device()
-    return None
+_plans: dict[tuple[Any, ...], list[tuple[tuple[_Fit, ...], Any]]] = {}
 
 
-def find(
-    backend: str,
-    tensors: Sequence[Tensor],
-    table: Tensor,
-    turn: Turn,
-    in_place: bool,
-    of_table: Signature | None = None,
-) -> Plan | None:
+def is_ordinary(x: Tensor) -> bool:
+    """Whether a tensor's memory simply holds its values."""
+    return type(x) in PLAIN and dispatch_keys(x).raw_repr() in ORDINARY_KEYS
+
+
+def find(backend: str, tensors: Sequence[Tensor], table: Tensor, turn: Turn, in_place: bool) -> Plan | None:
     """The plan for q, or q and k; None where a kernel cannot read them. Bad arguments raise."""
-    of_table, of_q = of_table or signature(table), signature(tensors[0])
-    of_k = signature(tensors[1]) if len(tensors) > 1 else ()
-    if of_table is None or of_q is None or of_k is None:
+    operands = (*tensors, table)
+    if type(operands[0]) not in PLAIN:
         return None
-    key = (backend, turn, in_place, len(tensors), of_table, of_q, of_k)
-    plan = _plans.get(key)
-    if plan is None:
-        geometry.check(tensors, table, turn)
-        geometry.check_memory(tensors, table)
-        launch = import_module(KERNELS[backend]).prepare(tensors, table, turn, in_place)
-        differentiable = any(x.requires_grad for x in (table, *tensors))
-        plan = _keep(key, Plan(_declaring_writes(launch, tensors) if in_place else launch, differentiable))
+    key = (backend, turn, in_place, len(operands), operands[0].numel())
+    plan = _recall(key, operands)
+    if plan is None and all(map(is_ordinary, operands)):
+        launch = _checked_kernel(backend, tensors, table, turn).prepare(tensors, table, turn, in_place)
+        requires_grad = tuple(x.requires_grad for x in tensors)
+        launch = _declaring_writes(launch, tensors) if in_place else launch
+        plan = _keep(key, operands, Plan(launch, requires_grad, table.requires_grad or any(requires_grad)))
     return plan
 
 
 def add_table_gradient(backend: str, x: Tensor, gradient: Tensor, total: Tensor, turn: Turn) -> None:
-    """Add one tensor's share of `reference.table_gradient` to a dense `total`. All three must have a signature."""
-    if x.numel():
-        key = (backend, turn, signature(x), signature(gradient), signature(total))
-        accumulate = _plans.get(key)
-        if accumulate is None:
-            if x.shape != gradient.shape:
-                raise ValueError(
-                    f"q or k has shape {list(x.shape)}, but had {list(gradient.shape)} when it was rotated"
-                )
-            geometry.check((x, gradient), total, turn)
-            geometry.check_memory((x, gradient), total)
-            accumulate = _keep(key, import_module(KERNELS[backend]).prepare_table_gradient(x, gradient, total, turn))
-        accumulate(x, gradient, total)
+    """Add one tensor's share of `reference.table_gradient` to a dense `total`. All three must be ordinary."""
+    key, operands = (backend, turn, x.numel()), (x, gradient, total)
+    accumulate = _recall(key, operands)
+    if accumulate is None:
+        if x.shape != gradient.shape:
+            raise ValueError(f"q or k has shape {list(x.shape)}, but had {list(gradient.shape)} when it was rotated")
+        kernel = _checked_kernel(backend, (x, gradient), total, turn)
+        accumulate = _keep(key, operands, kernel.prepare_table_gradient(*operands, turn))
+    accumulate(*operands)
 
 
-def _keep(key: tuple[Any, ...], plan: Any) -> Any:
+def _checked_kernel(backend: str, tensors: Sequence[Tensor], table: Tensor, turn: Turn) -> ModuleType:
+    one_of("backend", backend, KERNELS)
+    geometry.check(tensors, table, turn)
+    geometry.check_memory(tensors, table)
+    return import_module(KERNELS[backend])
+
+
+def _recall(key: tuple[Any, ...], operands: Sequence[Tensor]) -> Any:
+    for fits, plan in _plans.get(key, ()):
+        for x, (matches, item, reach) in zip(operands, fits):  # noqa: B905, as the key holds their number
+            if not matches(x) or (reach and x.storage_offset() * item + reach > x.untyped_storage().nbytes()):
+                break
+        else:
+            return plan
+    return None
+
+
+def _keep(key: tuple[Any, ...], operands: Sequence[Tensor], plan: Any) -> Any:
     if len(_plans) >= _MOST_PLANS:
         _plans.clear()
-    _plans[key] = plan
+    fits = tuple(_Fit(matcher(x), x.element_size(), geometry.reach(x)) for x in operands)
+    _plans[key] = [(fits, plan), *_plans.get(key, [])[: _MOST_ALIKE - 1]]
     return plan
 
 
 def _declaring_writes(launch: Launch, example: Sequence[Tensor]) -> Launch:
     """Hold an in-place launch to the rules of PyTorch's own in-place ops."""
     geometry.check_writable(example)
-    inference, alone = any(x.is_inference() for x in example), len(example) == 1
-    reach = max(geometry.extent(x) * x.element_size() for x in example)
+    alone, reach = len(example) == 1, max(map(geometry.reach, example))
     disjoint_gaps = set()  # q and k are often slices of one projection, each within the other's reach
 
     def write(tensors: Sequence[Tensor], table: Tensor) -> tuple[Tensor, ...]:
-        if inference and not torch.is_inference_mode_enabled():
+        q, k = tensors[0], tensors[-1]
+        if (q.is_inference() or k.is_inference()) and not torch.is_inference_mode_enabled():
             geometry.check_writable(tensors)
-        if not alone and -reach < (gap := tensors[1].data_ptr() - tensors[0].data_ptr()) < reach:  # noqa: SIM102
-            if gap not in disjoint_gaps:
-                geometry.check_writable(tensors)
-                disjoint_gaps.add(gap)
+        if not alone and -reach < (gap := k.data_ptr() - q.data_ptr()) < reach and gap not in disjoint_gaps:
+            geometry.check_writable(tensors)
+            disjoint_gaps.add(gap)
         increment_version(tensors)
         return launch(tensors, table)
 

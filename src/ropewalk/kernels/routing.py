@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_exporting
 
 from ropewalk._checks import one_of
-from ropewalk._torch_private import ORDINARY_KEYS, TRACING_TENSORS, dispatch_keys, dispatch_modes, transform_active
-from ropewalk.kernels import geometry, op, plans, reference
+from ropewalk._torch_private import TRACING_TENSORS, dispatch_modes, transform_active
+from ropewalk.kernels import geometry, gradients, op, plans, reference
 from ropewalk.kernels.cpu import tables
 from ropewalk.kernels.geometry import Turn
 
@@ -44,32 +44,34 @@ def backend(name: str) -> Iterator[None]:
 
 def is_eager(*tensors: Tensor) -> bool:
     """Whether nothing is tracing or transforming the call, and these tensors' memory holds their values."""
-    if is_compiling() or dispatch_modes() or transform_active():
-        return False
-    for x in tensors:  # noqa: SIM110, as a generator takes twice as long
-        if type(x) not in plans.PLAIN or dispatch_keys(x).raw_repr() not in ORDINARY_KEYS:
-            return False
-    return True
+    return not (is_compiling() or dispatch_modes() or transform_active()) and all(map(plans.is_ordinary, tensors))
 
 
 def _is_sharded(x: Tensor) -> bool:
     return type(x) not in _TRACED and hasattr(x, "device_mesh")  # DTensor itself takes a second to import
 
 
-def like(values: Tensor, target: Any) -> Tensor:
-    """`values`, which every rank holds, in a form that `target.copy_` takes even if that is a DTensor."""
-    if not _is_sharded(target):
-        return values
+def alike(first: Any, second: Any) -> tuple[Tensor, Tensor]:
+    """Both as DTensors if either is one, and otherwise as they are."""
+    if not (_is_sharded(first) or _is_sharded(second)):
+        return first, second
     from ropewalk.kernels import sharded
 
-    return sharded.beside(values, target).redistribute(placements=target.placements)
+    anchor = first if _is_sharded(first) else second
+    return sharded.beside(first, anchor), sharded.beside(second, anchor)
+
+
+def like(values: Tensor, target: Any) -> Tensor:
+    """`values`, which every rank holds, in a form that `target.copy_` takes even if that is a DTensor."""
+    everywhere: Any = alike(values, target)[0]
+    return everywhere.redistribute(placements=target.placements) if _is_sharded(target) else values
 
 
 def _op_applies(tensors: Sequence[Tensor]) -> bool:
     # Exported graphs must run where ropewalk is not installed; transforms and subclasses need ops that they know.
     if is_exporting() or transform_active() or any(type(x) not in _TRACED for x in tensors):
         return False
-    return is_compiling() or all(type(x) in TRACING_TENSORS or plans.signature(x) for x in tensors)
+    return is_compiling() or all(type(x) in TRACING_TENSORS or plans.is_ordinary(x) for x in tensors)
 
 
 def rotate(
@@ -77,16 +79,15 @@ def rotate(
     table: Tensor,
     turn: Turn,
     in_place: bool = False,
-    chosen: str | None = None,
-    of_table: plans.Signature | None = None,
+    chosen: str | None = None
 ) -> tuple[Tensor, ...]:
     name = chosen or _forced.name or ("numba" if table.is_cpu else _ON_CUDA if table.is_cuda else "reference")
     if name != "reference" and not (is_compiling() or dispatch_modes() or transform_active()):
-        plan = plans.find(name, tensors, table, turn, in_place, of_table)
+        plan = plans.find(name, tensors, table, turn, in_place)
         if plan and not (plan.differentiable and torch.is_grad_enabled()):
             return plan.launch(tensors, table)
         if plan and not in_place:
-            return op.EagerRotate.apply(table, (plan.launch, name, turn), *tensors)
+            return gradients.eager_rotate(table, (plan, name, turn), *tensors)
     geometry.check(tensors, table, turn)
     if in_place:  # copy_ tells autograd and the compiler of the write
         if is_eager(*tensors):
@@ -104,27 +105,10 @@ def rotate(
     return tuple(reference.rotate(x, table, turn) for x in tensors)
 
 
-def table_gradient(
-    tensors: Sequence[Tensor], gradients: Sequence[Tensor], table: Tensor, turn: Turn, name: str
-) -> Tensor:
-    """As `reference.table_gradient`, which a compiler fuses by itself and autograd can differentiate again."""
-    if torch.is_grad_enabled() or not is_eager(table, *tensors, *gradients):
-        return reference.table_gradient(tensors, gradients, table, turn)
-    total = table.new_zeros(table.shape)
-    for x, gradient in zip(tensors, gradients, strict=True):
-        plans.add_table_gradient(name, x, gradient, total, turn)
-    return total
-
-
 def table(positions: Tensor, frequencies: Tensor, amplitude: float, adjacent: bool, dtype: torch.dtype) -> Tensor:
     """As `reference.table`."""
     if dtype is torch.float32 and positions.is_cpu and _forced.name != "reference" and is_eager(positions, frequencies):
         if torch.is_grad_enabled() and (positions.requires_grad or frequencies.requires_grad):
-            return op.EagerTable.apply(positions, frequencies, amplitude, adjacent)
+            return gradients.EagerTable.apply(positions, frequencies, amplitude, adjacent)
         return tables.table(positions, frequencies, amplitude, adjacent)
-    if _is_sharded(positions) or _is_sharded(frequencies):
-        from ropewalk.kernels import sharded
-
-        anchor: Any = positions if _is_sharded(positions) else frequencies
-        positions, frequencies = sharded.beside(positions, anchor), sharded.beside(frequencies, anchor)
-    return reference.table(positions, frequencies, amplitude, adjacent, dtype)
+    return reference.table(*alike(positions, frequencies), amplitude, adjacent, dtype)

@@ -6,18 +6,17 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from ropewalk.kernels import plans, reference, routing
+from ropewalk.kernels import reference, routing
 from ropewalk.kernels.geometry import Turn, table_dtype
 
 
 class Phases:
     """What `Rotary.phases` returns: one table of cosines and sines, computed from float64 angles."""
 
-    __slots__ = ("_signature", "_source", "_table", "_turn")
+    __slots__ = ("_source", "_table", "_turn")
 
     def __init__(self, table: Tensor, turn: Turn, source: tuple[Tensor, Tensor, float] | None = None) -> None:
         self._table, self._turn, self._source = table, turn, source
-        self._signature = None if torch.compiler.is_compiling() else plans.signature(table)
 
     def cos_sin(self) -> tuple[Tensor, Tensor]:
         """Cosines and sines times the amplitude, each `[batch, tokens, heads, pairs]`; batch and heads may be 1."""
@@ -47,15 +46,12 @@ class Phases:
         if not (isinstance(tensors[0], Tensor) and isinstance(tensors[-1], Tensor)):
             kinds = " and ".join(type(x).__name__ for x in tensors)
             raise TypeError(f"q and k must be tensors, not {kinds}; convert them with torch.as_tensor")
-        table, turn, signature = self._table, self._turn, self._signature
+        table, turn = self._table, self._turn
         if token_dim is not None:
             if type(token_dim) is not int:
                 raise TypeError(f"token_dim={token_dim!r} must be an int, the dimension of q that holds the tokens")
             turn = Turn(turn.adjacent, turn.offset, turn.head_dim, token_dim)
         if (tensors[0].dtype is torch.float64) != (table.dtype is torch.float64) and self._source:
-            table, signature = routing.table(*self._source, turn.adjacent, table_dtype(tensors[0].dtype)), None
-        outputs = routing.rotate(tensors, table, turn, in_place, None, signature)
+            table = routing.table(*self._source, turn.adjacent, table_dtype(tensors[0].dtype))
+        outputs = routing.rotate(tensors, table, turn, in_place)
         return outputs if len(outputs) > 1 else outputs[0]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Phases, (self._table, self._turn, self._source)  # a copy's table has a signature of its own
