@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ropewalk.attention import _flash, _plain
 from ropewalk.attention.blocks import attend, merge
@@ -57,3 +58,75 @@ def test_merged_parts_equal_the_whole_in_value_and_gradient(dtype, tolerance):
     assert not got[0][1, :, 4].any()
     assert (got[1][1, :, 4] == -torch.inf).all()
     assert_same(got, with_gradients(partial(attention, mask=mask), *inputs), tolerance)
+
+
+def test_a_bias_gets_its_gradient():
+    inputs = *tensors(2, 4, 2, 5, 9), torch.randn(4, 5, 9)
+    got = with_gradients(lambda q, k, v, bias: attend(q, k, v, causal=True, mask=bias), *inputs)
+    assert_same(got, with_gradients(lambda q, k, v, bias: attention(q, k, v, True, bias), *inputs))
+
+
+def test_the_log_sum_exp_alone_has_a_gradient():
+    inputs = tensors(1, 2, 1, 5, 9)
+    got = with_gradients(lambda q, k: attend(q, k, inputs[2])[1], *inputs[:2])
+    assert_same(got, with_gradients(lambda q, k: attention(q, k, inputs[2])[1], *inputs[:2]))
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_a_grouped_cache_is_not_copied(queries):
+    q, k, v = tensors(1, 8, 2, queries, 20_000, 32)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        attend(q, k, v, causal=True)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < k.nbytes / 10
+
+
+def test_compiles_as_one_graph():
+    inputs = tensors(2, 4, 2, 5, 9)
+    options = {"causal": True, "mask": torch.arange(9) > 5}
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    assert_same(*(with_gradients(partial(f, **options), *inputs) for f in (compiled, attention)))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_cuda_calls_fit_pytorch_s_signatures_and_shapes(monkeypatch, masked):
+    monkeypatch.setattr(_flash, "_fits_cuda", lambda q, v: True)
+    monkeypatch.delattr(_plain, "forward")
+    monkeypatch.delattr(_plain, "backward")
+    with FakeTensorMode():
+        shapes = (2, 6, 5, 16), (2, 2, 11, 16), (2, 2, 11, 8)
+        inputs = [torch.empty(shape, device="meta", dtype=torch.float16, requires_grad=True) for shape in shapes]
+        mask = torch.ones(6, 5, 11, dtype=torch.bool, device="meta") if masked else None
+        out, lse = attend(*inputs, causal=True, mask=mask)
+        gradients = torch.autograd.grad(out.sum() + lse.sum(), inputs)
+    assert (out.shape, out.dtype, lse.shape, lse.dtype) == ((2, 6, 5, 8), torch.float16, (2, 6, 5), torch.float32)
+    assert tuple(gradient.shape for gradient in gradients) == shapes
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"q": torch.ones(4, 3, 8)}, ValueError, r"q has shape \(4, 3, 8\)"),
+        ({"q": torch.ones(1, 3, 3, 8)}, ValueError, "q has 3 heads and k has 2"),
+        ({"k": torch.ones(2, 2, 5, 8)}, ValueError, "one batch size"),
+        ({"v": torch.ones(1, 2, 4, 8)}, ValueError, "same heads and tokens"),
+        ({"v": torch.ones(1, 2, 5, 8).half()}, TypeError, "one dtype"),
+        ({"v": torch.ones(1, 2, 5, 8, device="meta")}, ValueError, "one device"),
+        ({"k": [1.0]}, TypeError, "k is list"),
+        ({"mask": torch.ones(3, 5, dtype=torch.long)}, TypeError, "mask is torch.int64"),
+        ({"mask": torch.ones(5, 3)}, ValueError, r"broadcast to \(1, 4, 3, 5\)"),
+        ({"scale": torch.nan}, ValueError, "scale=nan"),
+    ],
+)
+def test_bad_arguments_are_named(change, error, message):
+    with pytest.raises(error, match=message):
+        attend(**dict(zip("qkv", tensors(1, 4, 2, 3, 5), strict=True)) | change)
+
+
+def test_merge_refuses_what_is_not_parts_for_the_same_queries():
+    part = attend(*tensors(1, 2, 2, 3, 5))
+    with pytest.raises(ValueError, match="no parts"):
+        merge()
+    with pytest.raises(TypeError, match=r"parts\[0\] is not"):
+        merge(*part)
+    with pytest.raises(ValueError, match=r"parts\[1\] has shapes"):
+        merge(part, attend(*tensors(1, 2, 2, 1, 5)))

@@ -20,8 +20,7 @@ def windowed(
     out, lse, reach = _outputs(q, k, v, slopes, key_mask, causal, scale)
     queries, keys = q.shape[2], k.shape[2]
     for rows, visible, anchor in _row_groups(q, k, key_mask, causal):
-        moved = None if visible is None and queries <= keys else anchor
-        reach[rows] = _windows.reaches(q[rows], k[rows], v[rows], slopes, visible, moved, scale)
+        reach[rows] = _windows.reaches(q[rows], k[rows], v[rows], slopes, visible, anchor, causal, scale).cpu()
         for tile in _plan(reach[rows], k, anchor, visible, causal):
             part, part_lse = _flash.forward(
                 tile.of_queries(q[rows]).flip(2),

@@ -1,17 +1,20 @@
 """ALiBi (Press, Smith and Lewis, 2022): each head subtracts its slope times the distance from every score."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from ropewalk._checks import positive, whole
+from ropewalk._torch_private import dispatch_modes, transform_active
 from ropewalk.attention import _shards, _tiles
 from ropewalk.attention._plain import accumulator
 from ropewalk.attention._windowed import windowed
-from ropewalk.attention.blocks import attend, checked, fused, needs_grad
+from ropewalk.attention.blocks import checked, fused, needs_grad, nothing
 
 _FEW_QUERIES = 16  # for so few, proving a window costs more than reading every key
+_REMEMBERED_QUERIES, _REMEMBERED_KEYS = _tiles.BLOCK, 4096
 _FLAT = 1e-30  # stands in for a slope of 0, which would turn a hidden key's -inf into NaN
 
 
@@ -72,9 +75,13 @@ def alibi_attention(
     q, k, v, scale = checked(q, k, v, scale)
     if not isinstance(causal, bool):
         raise TypeError(f"causal={causal!r} must be True or False")
-    slopes = _slopes(slopes, q)
+    values = None if slopes is None else _checked_slopes(slopes, q.shape[1])
     if key_mask is not None:
         key_mask = _key_mask(key_mask, k)
+    if (slopes is None or values) and _is_short(q, k, key_mask):
+        bias = _remembered_bias(values or q.shape[1], q, k.shape[2], causal)
+        return _at_once(q, k, v, bias if key_mask is None else bias.where(key_mask[:, None, None], -torch.inf), scale)
+    slopes = _slope_tensor(slopes, q)
     if _shards.any_sharded(q, k, v, slopes, key_mask):
         return _shards.on_each_rank(_local, q, k, v, slopes, key_mask, causal, scale)
     return _local(q, k, v, slopes, key_mask, causal, scale)
@@ -85,40 +92,83 @@ def _local(
 ) -> Tensor:
     queries, keys = q.shape[2], k.shape[2]
     if not q.numel() or not keys:
-        return attend(q, k, v)[0]
-    if (queries > _FEW_QUERIES and queries * keys > _tiles.BLOCK**2) or needs_grad(slopes):
+        return nothing(q, k, v)[0] + slopes[:0].sum()
+    if not _is_one_tile(queries, keys) or needs_grad(slopes):
         return windowed(q, k, v, slopes, key_mask, causal, scale)[0]
-    bias = _tiles.bias(slopes.view(-1, 1, 1), keys - 1, queries, keys, causal, key_mask)
-    if queries == 1:
-        return fused(q, k, v, bias, False, scale)[0]
-    return fused(q.flip(2), k, v, bias, False, scale)[0].flip(2)
+    return _at_once(q, k, v, _tiles.bias(slopes.view(-1, 1, 1), keys - 1, queries, keys, causal, key_mask), scale)
+
+
+def _is_one_tile(queries: int, keys: int) -> bool:
+    return queries <= _FEW_QUERIES or queries * keys <= _tiles.BLOCK**2
+
+
+def _at_once(q: Tensor, k: Tensor, v: Tensor, reversed_bias: Tensor, scale: float) -> Tensor:
+    if q.shape[2] == 1:
+        return fused(q, k, v, reversed_bias, False, scale)[0]
+    if k.shape[2] <= q.shape[3]:  # the bias is the smaller thing to reverse
+        return fused(q, k, v, reversed_bias.flip(2), False, scale)[0]
+    return fused(q.flip(2), k, v, reversed_bias, False, scale)[0].flip(2)
+
+
+def _is_short(q: Tensor, k: Tensor, key_mask: Tensor | None) -> bool:
+    """Whether this is an ordinary CPU call so brief that building its bias would take much of the time."""
+    if torch.compiler.is_compiling() or not (q.is_cpu and type(q) is type(k) is Tensor):
+        return False
+    queries, keys = q.shape[2], k.shape[2]
+    if not (q.numel() and queries <= keys <= _REMEMBERED_KEYS and _is_one_tile(queries, keys)):
+        return False
+    if transform_active() or dispatch_modes():
+        return False
+    return key_mask is None or (type(key_mask) is Tensor and bool(key_mask[:, -queries:].all()))
+
+
+def _remembered_bias(slopes: tuple[float, ...] | int, q: Tensor, keys: int, causal: bool) -> Tensor:
+    longest = _longest_bias(slopes, accumulator(q.dtype), causal)
+    return longest.as_strided((1, q.shape[1], q.shape[2], keys), longest.stride(), _REMEMBERED_KEYS - keys)
+
+
+@lru_cache(maxsize=8)
+def _longest_bias(slopes: tuple[float, ...] | int, dtype: torch.dtype, causal: bool) -> Tensor:
+    """A view of 17 kB for each head. `slopes` may be a head count."""
+    with torch.inference_mode(False):  # a later call may save it for a backward pass
+        values = torch.tensor(_standard(slopes, 8.0) if isinstance(slopes, int) else slopes, dtype=dtype, device="cpu")
+        last = _REMEMBERED_KEYS - 1
+        return _tiles.bias(values.view(-1, 1, 1) + _FLAT, last, _REMEMBERED_QUERIES, _REMEMBERED_KEYS, causal, None)
 
 
 def _standard(heads: int, max_bias: float) -> list[float]:
-    power = 1 << (heads.bit_length() - 1)
+    power = 1 << (heads // 2).bit_length()
     step = -max_bias / power
     return [2 ** (step * (head + 1 if head < power else head - power + 0.5)) for head in range(heads)]
 
 
-def _slopes(slopes: Tensor | Sequence[float] | None, q: Tensor) -> Tensor:
-    heads, dtype = q.shape[1], accumulator(q.dtype)
+def _checked_slopes(slopes: Tensor | Sequence[float], heads: int) -> tuple[float, ...] | None:
+    """Their values, unless they are being learned or reading them would stall an accelerator or break a graph."""
+    is_tensor = isinstance(slopes, Tensor)
+    if not is_tensor and not (isinstance(slopes, list | tuple) and all(isinstance(x, int | float) for x in slopes)):
+        raise TypeError(f"slopes={slopes!r} must be a tensor or a list of numbers, one for each query head")
+    shape = tuple(slopes.shape) if isinstance(slopes, Tensor) else (len(slopes),)
+    if shape != (heads,):
+        raise ValueError(f"slopes has shape {shape}; pass one for each of q's {heads} heads")
+    if isinstance(slopes, Tensor):
+        if torch.compiler.is_compiling() or type(slopes) is not Tensor or not slopes.is_cpu or needs_grad(slopes):
+            return None
+        if transform_active() or dispatch_modes():
+            return None
+        slopes = slopes.tolist()
+    if not all(0 <= slope < torch.inf for slope in slopes):
+        raise ValueError(f"slopes={slopes} must be finite and at least 0: the bias is -slope * distance")
+    return tuple(slopes)
+
+
+def _slope_tensor(slopes: Tensor | Sequence[float] | None, q: Tensor) -> Tensor:
+    dtype = accumulator(q.dtype)
     if slopes is None:
-        return torch.tensor(_standard(int(heads), 8.0) if heads else [], dtype=dtype, device=q.device)
-    if not isinstance(slopes, Tensor):
-        if not isinstance(slopes, Sequence) or not all(isinstance(slope, int | float) for slope in slopes):
-            raise TypeError(f"slopes={slopes!r} must be a tensor or a list of numbers, one for each query head")
-        slopes = torch.tensor(slopes, dtype=dtype, device="cpu")
-    if slopes.shape != (heads,):
-        raise ValueError(f"slopes has shape {tuple(slopes.shape)}; pass one for each of q's {heads} heads")
-    # Reading values would stall an accelerator or break a graph. There, a negative slope poisons the output instead.
-    if type(slopes) in (Tensor, torch.nn.Parameter) and slopes.is_cpu and not torch.compiler.is_compiling():
-        values = slopes.tolist()
-        if not all(0 <= value < torch.inf for value in values):
-            raise ValueError(f"slopes={values} must be finite and at least 0: the bias is -slope * distance")
-        slopes = slopes.to(q.device, dtype)
-        return slopes + _FLAT if 0 in values else slopes
-    slopes = slopes.to(q.device, dtype)
-    return slopes.masked_fill(slopes < 0, torch.nan) + _FLAT
+        return torch.tensor(_standard(int(q.shape[1]), 8.0), dtype=dtype, device=q.device)
+    slopes = (
+        slopes.to(q.device, dtype) if isinstance(slopes, Tensor) else torch.tensor(slopes, dtype=dtype, device=q.device)
+    )
+    return slopes.masked_fill(slopes < 0, torch.nan) + _FLAT  # a sign error that could not be read shows as NaN
 
 
 def _key_mask(key_mask: Tensor, k: Tensor) -> Tensor:

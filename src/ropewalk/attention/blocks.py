@@ -34,9 +34,7 @@ def attend(
     queries, keys = q.shape[2], k.shape[2]
     bias = None if mask is None else _bias(mask, q, keys)
     if not q.numel() or not keys:
-        scores = q.sum(3, keepdim=True) + k.sum(1, keepdim=True).sum(3).unsqueeze(2)  # empty, but part of the graph
-        lse = scores.to(_plain.accumulator(q.dtype)).sum(3) - torch.inf
-        return (scores @ v.sum(1, keepdim=True)).to(q.dtype), lse
+        return nothing(q, k, v)
     if not causal or queries == 1:
         return _block(q, k, v, bias, False, scale)
     if queries == keys:
@@ -106,6 +104,13 @@ def checked(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tenso
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; cast them to one dtype")
     return q, k, v, dim**-0.5 if scale is None else positive("scale", scale)
+
+
+def nothing(q: Tensor, k: Tensor, v: Tensor) -> Part:
+    """The result for no queries or no keys, on which the kernels crash. It stays in the graph, with zero gradients."""
+    zero = q[:0].sum() + k[:0].sum() + v[:0].sum()
+    lse = q.new_full(q.shape[:3], -torch.inf, dtype=_plain.accumulator(q.dtype))
+    return q.new_zeros(*q.shape[:3], v.shape[3]) + zero, lse + zero
 
 
 def needs_grad(*tensors: Tensor) -> bool:
