@@ -16,7 +16,7 @@ _SCORES = 1 << 23  # of a call whose bias has to be written out
 
 
 class Tile(NamedTuple):
-    """`count` rectangles of `queries` by `keys`, each `queries` further down the diagonal.
+    """`repeats` rectangles of `queries` by `keys`, each `queries` further down the diagonal.
 
     The kernels have two batch dimensions, so a tile has either several heads or several rectangles.
     """
@@ -28,20 +28,20 @@ class Tile(NamedTuple):
     first_key: int
     keys: int
     masked: bool
-    count: int = 1
+    repeats: int = 1
 
     def of_queries(self, x: Tensor) -> Tensor:
         """The tile's view of `[batch, heads, queries, ...]`, as `[batch, heads or rectangles, queries, ...]`."""
-        x = x[:, self.heads, self.first_query : self.first_query + self.count * self.queries]
-        return x if self.count == 1 else x[:, 0].unflatten(1, (self.count, self.queries))
+        x = x[:, self.heads, self.first_query : self.first_query + self.repeats * self.queries]
+        return x if self.repeats == 1 else x[:, 0].unflatten(1, (self.repeats, self.queries))
 
     def of_keys(self, x: Tensor) -> Tensor:
-        x = x[:, self.key_heads, self.first_key : self.first_key + (self.count - 1) * self.queries + self.keys]
-        return x if self.count == 1 else x[:, 0].unfold(1, self.keys, self.queries).mT
+        x = x[:, self.key_heads, self.first_key : self.first_key + (self.repeats - 1) * self.queries + self.keys]
+        return x if self.repeats == 1 else x[:, 0].unfold(1, self.keys, self.queries).mT
 
     def add_to_keys(self, total: Tensor, part: Tensor) -> None:
         view = self.of_keys(total)
-        step = self.keys if self.count == 1 else self.queries  # rectangles overlap, but slices this narrow do not
+        step = self.keys if self.repeats == 1 else self.queries  # rectangles overlap, but slices this narrow do not
         for start in range(0, self.keys, step):
             view[:, :, start : start + step] += part[:, :, start : start + step]
 

@@ -70,7 +70,7 @@ def _gradients(
                 near = _bias(tile, slopes.new_ones(1), past, visible, causal).nan_to_num(neginf=0)
                 for some, _, dscores in _plain.score_gradients(*block):
                     sums = (dscores * near[:, :, some]).sum((0, 2, 3))
-                    dslopes[tile.heads] += sums if tile.count == 1 else sums.sum()
+                    dslopes[tile.heads] += sums if tile.repeats == 1 else sums.sum()
     return [dq, dk.to(k.dtype), dv.to(v.dtype), dslopes]
 
 

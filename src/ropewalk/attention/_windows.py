@@ -44,7 +44,7 @@ def reaches(
     keys, groups = k.shape[2], (k.shape[1], -1)
     step = max(1, _ELEMENTS * k.shape[1] // max(q.numel(), k.numel()))
     parts = zip(*(x.split(step, 1) for x in (q.unflatten(1, groups), k, v, slopes.view(1, *groups, 1))), strict=True)
-    excess = torch.cat([_excess(*part, visible, anchor, scale) for part in parts], 1).flatten(1, 2)
+    excess = torch.cat([_excess(q, k, v, m, visible, anchor, scale) for q, k, v, m in parts], 1).flatten(1, 2)
     # On each side, the keys beyond the reach sum to exp(excess - slope * (reach + 1)) / (1 - exp(-slope)).
     allowed = torch.finfo(slopes.dtype).eps / (2 if causal else 4)
     slopes = slopes[:, None]

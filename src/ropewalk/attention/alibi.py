@@ -75,13 +75,18 @@ def alibi_attention(
     q, k, v, scale = checked(q, k, v, scale)
     if not isinstance(causal, bool):
         raise TypeError(f"causal={causal!r} must be True or False")
-    values = None if slopes is None else _checked_slopes(slopes, q.shape[1])
+    heads = q.shape[1]
+    if slopes is not None:
+        slopes = _checked_slopes(slopes, heads)
     if key_mask is not None:
         key_mask = _key_mask(key_mask, k)
-    if (slopes is None or values) and _is_short(q, k, key_mask):
-        bias = _remembered_bias(values or q.shape[1], q, k.shape[2], causal)
+    if not isinstance(slopes, Tensor) and _is_short(q, k, key_mask):
+        bias = _remembered_bias(tuple(slopes) if slopes else heads, q, k.shape[2], causal)
         return _at_once(q, k, v, bias if key_mask is None else bias.where(key_mask[:, None, None], -torch.inf), scale)
-    slopes = _slope_tensor(slopes, q)
+    if isinstance(slopes, Tensor):
+        slopes = slopes.to(q.device, accumulator(q.dtype))
+    else:
+        slopes = torch.tensor(slopes or _standard(int(heads)), dtype=accumulator(q.dtype), device=q.device)
     if _shards.any_sharded(q, k, v, slopes, key_mask):
         return _shards.on_each_rank(_local, q, k, v, slopes, key_mask, causal, scale)
     return _local(q, k, v, slopes, key_mask, causal, scale)
@@ -93,6 +98,7 @@ def _local(
     queries, keys = q.shape[2], k.shape[2]
     if not q.numel() or not keys:
         return nothing(q, k, v)[0] + slopes[:0].sum()
+    slopes = torch.threshold(slopes + _FLAT, 0, torch.nan)  # a negative slope that could not be read shows as NaN
     if not _is_one_tile(queries, keys) or needs_grad(slopes):
         return windowed(q, k, v, slopes, key_mask, causal, scale)[0]
     return _at_once(q, k, v, _tiles.bias(slopes.view(-1, 1, 1), keys - 1, queries, keys, causal, key_mask), scale)
@@ -110,16 +116,23 @@ def _at_once(q: Tensor, k: Tensor, v: Tensor, reversed_bias: Tensor, scale: floa
     return fused(q.flip(2), k, v, reversed_bias, False, scale)[0].flip(2)
 
 
+def _is_readable(x: Tensor) -> bool:
+    """Whether this is an ordinary CPU tensor, and nothing is tracing the call."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and x.is_cpu
+        and not (transform_active() or dispatch_modes())
+    )
+
+
 def _is_short(q: Tensor, k: Tensor, key_mask: Tensor | None) -> bool:
-    """Whether this is an ordinary CPU call so brief that building its bias would take much of the time."""
-    if torch.compiler.is_compiling() or not (q.is_cpu and type(q) is type(k) is Tensor):
-        return False
+    """Whether the call is so brief that building its bias would take much of the time, and a kept one can serve."""
     queries, keys = q.shape[2], k.shape[2]
-    if not (q.numel() and queries <= keys <= _REMEMBERED_KEYS and _is_one_tile(queries, keys)):
+    if not (_is_readable(q) and type(k) is Tensor and q.numel() and queries <= keys <= _REMEMBERED_KEYS):
         return False
-    if transform_active() or dispatch_modes():
-        return False
-    return key_mask is None or (type(key_mask) is Tensor and bool(key_mask[:, -queries:].all()))
+    own_keys_visible = key_mask is None or (type(key_mask) is Tensor and bool(key_mask[:, -queries:].all()))
+    return own_keys_visible and _is_one_tile(queries, keys)
 
 
 def _remembered_bias(slopes: tuple[float, ...] | int, q: Tensor, keys: int, causal: bool) -> Tensor:
@@ -131,44 +144,34 @@ def _remembered_bias(slopes: tuple[float, ...] | int, q: Tensor, keys: int, caus
 def _longest_bias(slopes: tuple[float, ...] | int, dtype: torch.dtype, causal: bool) -> Tensor:
     """A view of 17 kB for each head. `slopes` may be a head count."""
     with torch.inference_mode(False):  # a later call may save it for a backward pass
-        values = torch.tensor(_standard(slopes, 8.0) if isinstance(slopes, int) else slopes, dtype=dtype, device="cpu")
+        values = torch.tensor(_standard(slopes) if isinstance(slopes, int) else slopes, dtype=dtype, device="cpu")
         last = _REMEMBERED_KEYS - 1
         return _tiles.bias(values.view(-1, 1, 1) + _FLAT, last, _REMEMBERED_QUERIES, _REMEMBERED_KEYS, causal, None)
 
 
-def _standard(heads: int, max_bias: float) -> list[float]:
+def _standard(heads: int, max_bias: float = 8.0) -> list[float]:
     power = 1 << (heads // 2).bit_length()
     step = -max_bias / power
     return [2 ** (step * (head + 1 if head < power else head - power + 0.5)) for head in range(heads)]
 
 
-def _checked_slopes(slopes: Tensor | Sequence[float], heads: int) -> tuple[float, ...] | None:
-    """Their values, unless they are being learned or reading them would stall an accelerator or break a graph."""
-    is_tensor = isinstance(slopes, Tensor)
-    if not is_tensor and not (isinstance(slopes, list | tuple) and all(isinstance(x, int | float) for x in slopes)):
+def _checked_slopes(slopes: Tensor | Sequence[float], heads: int) -> Tensor | Sequence[float]:
+    """As numbers, unless they are being learned or reading them would stall an accelerator or break a graph."""
+    if isinstance(slopes, Tensor):
+        shape = tuple(slopes.shape)
+    elif isinstance(slopes, list | tuple) and all(isinstance(slope, int | float) for slope in slopes):
+        shape = (len(slopes),)
+    else:
         raise TypeError(f"slopes={slopes!r} must be a tensor or a list of numbers, one for each query head")
-    shape = tuple(slopes.shape) if isinstance(slopes, Tensor) else (len(slopes),)
     if shape != (heads,):
         raise ValueError(f"slopes has shape {shape}; pass one for each of q's {heads} heads")
     if isinstance(slopes, Tensor):
-        if torch.compiler.is_compiling() or type(slopes) is not Tensor or not slopes.is_cpu or needs_grad(slopes):
-            return None
-        if transform_active() or dispatch_modes():
-            return None
+        if not _is_readable(slopes) or needs_grad(slopes):
+            return slopes
         slopes = slopes.tolist()
     if not all(0 <= slope < torch.inf for slope in slopes):
         raise ValueError(f"slopes={slopes} must be finite and at least 0: the bias is -slope * distance")
-    return tuple(slopes)
-
-
-def _slope_tensor(slopes: Tensor | Sequence[float] | None, q: Tensor) -> Tensor:
-    dtype = accumulator(q.dtype)
-    if slopes is None:
-        return torch.tensor(_standard(int(q.shape[1]), 8.0), dtype=dtype, device=q.device)
-    slopes = (
-        slopes.to(q.device, dtype) if isinstance(slopes, Tensor) else torch.tensor(slopes, dtype=dtype, device=q.device)
-    )
-    return slopes.masked_fill(slopes < 0, torch.nan) + _FLAT  # a sign error that could not be read shows as NaN
+    return slopes
 
 
 def _key_mask(key_mask: Tensor, k: Tensor) -> Tensor:

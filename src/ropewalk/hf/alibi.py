@@ -300,7 +300,7 @@ def _by_label(q: Tensor, k: Tensor, v: Tensor, labels: Tensor, options: _Options
         for label in sorted(set(labelled[past:].tolist()) - {0}):
             keys = (labelled == label).nonzero()[:, 0]
             queries = keys[keys >= past] - past
-            sequence = (x[row : row + 1, :, index] for x, index in ((q, queries), (k, keys), (v, keys)))
+            sequence = q[row, None, :, queries], k[row, None, :, keys], v[row, None, :, keys]
             part, part_weights = _one_sequence(*sequence, _visible(None, keys[None], len(keys)), options)
             out[row, :, queries] = part[0].to(out.dtype)
             if weights is not None and part_weights is not None:
