@@ -42,8 +42,15 @@ def _against_dense(label, q, k, v, key_mask=None, training=False, **options):
     def dense(bias):
         return finish(scaled_dot_product_attention(q, k, v, bias, enable_gqa=True))
 
-    agree("dense attention", dense(ready), ours(), 1e-4 if training else 1e-5)
-    race(label, ours, {"built": lambda: dense(_dense_bias(*shape)), "ready": lambda: dense(ready)}, **options)
+    def unfused():
+        keys, values = (x.repeat_interleave(group, 1) if group > 1 else x for x in (k, v))
+        return finish((q * q.shape[3] ** -0.5 @ keys.mT).add_(ready).softmax(3) @ values)
+
+    group = q.shape[1] // k.shape[1]
+    peers = {"unfused": unfused, "built": lambda: dense(_dense_bias(*shape)), "ready": lambda: dense(ready)}
+    for name, peer in peers.items():
+        agree(name, peer(), ours(), 1e-4 if training else 1e-5)
+    race(label, ours, peers, **options)
 
 
 def _left_padding(batch, keys):
@@ -51,7 +58,7 @@ def _left_padding(batch, keys):
 
 
 def dense():
-    heading("ALiBi beside a dense bias", "case", "ropewalk", "bias built in the call", "bias built beforehand")
+    heading("ALiBi beside a dense bias", "case", "ropewalk", "unfused", "fused, with building the bias", "fused alone")
     for tokens in (16, 128, 512, 2048, 6144, 8192):
         _against_dense(f"{tokens:,} tokens", *_inputs(tokens, tokens), rounds=3)
     _against_dense("4 x 1,024 tokens, left padding", *_inputs(1024, 1024, 4), _left_padding(4, 1024), rounds=3)

@@ -213,6 +213,15 @@ def test_compiles_as_one_graph(count):
     assert_same(with_gradients(partial(compiled, key_mask=key_mask), *inputs), expected)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("count", [12, 300])
+def test_per_sample_gradients(count):
+    inputs = tensors(2, 2, 2, count, count)
+    got = torch.vmap(torch.func.grad(lambda *row: alibi_attention(*row).square().sum()))(*(x[:, None] for x in inputs))
+    expected = torch.func.grad(lambda *rows: alibi(*rows, alibi_slopes(2)).square().sum())(*inputs)
+    assert_same([got[:, 0]], [expected])
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

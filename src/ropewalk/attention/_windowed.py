@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from ropewalk.attention import _flash, _plain, _tiles, _windows
 
 
 @torch.library.custom_op("ropewalk::alibi", mutates_args=())
-def windowed(
+def _attention(
     q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, key_mask: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and for the backward pass the log-sum-exps and each row's and head's reach."""
@@ -35,7 +36,7 @@ def windowed(
     return out, lse, reach
 
 
-@windowed.register_fake
+@_attention.register_fake
 def _outputs(
     q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, key_mask: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -46,14 +47,18 @@ def _outputs(
 @torch.library.custom_op("ropewalk::alibi_backward", mutates_args=())
 def _gradients(
     grad: Tensor,
-    inputs: list[Tensor],
-    outputs: list[Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slopes: Tensor,
     key_mask: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    reach: Tensor,
     causal: bool,
     scale: float,
     learn_slopes: bool,
-) -> list[Tensor]:
-    (q, k, v, slopes), (out, lse, reach) = inputs, outputs
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     dq = q.new_zeros(q.shape)
     dk, dv, dslopes = (slopes.new_zeros(x.shape) for x in (k, v, slopes))  # sums, so not in half precision
     past = k.shape[2] - q.shape[2]
@@ -71,25 +76,34 @@ def _gradients(
                 for some, _, dscores in _plain.score_gradients(*block):
                     sums = (dscores * near[:, :, some]).sum((0, 2, 3))
                     dslopes[tile.heads] += sums if tile.repeats == 1 else sums.sum()
-    return [dq, dk.to(k.dtype), dv.to(v.dtype), dslopes]
+    return dq, dk.to(k.dtype), dv.to(v.dtype), dslopes
 
 
 @_gradients.register_fake
-def _(grad: Tensor, inputs: list[Tensor], *others: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in inputs]
+def _(grad: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in inputs[:4])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:5], *output)
-    ctx.options = inputs[5:]
+class Windowed(torch.autograd.Function):
+    """Not `register_autograd`, which `torch.func.grad` refuses."""
 
+    generate_vmap_rule = True
 
-def _backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v, slopes, key_mask, *outputs = ctx.saved_tensors
-    return *_gradients(grad, [q, k, v, slopes], outputs, key_mask, *ctx.options, ctx.needs_input_grad[3]), *[None] * 3
+    @staticmethod
+    def forward(
+        q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, key_mask: Tensor | None, causal: bool, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return _attention(q, k, v, slopes, key_mask, causal, scale)
 
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.save_for_backward(*inputs[:5], *output)
+        ctx.options = inputs[5:]
 
-windowed.register_autograd(_backward, setup_context=_save)
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(grad, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[3]), None, None, None
 
 
 def _row_groups(

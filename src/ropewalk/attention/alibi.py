@@ -10,7 +10,7 @@ from ropewalk._checks import positive, whole
 from ropewalk._torch_private import dispatch_modes, transform_active
 from ropewalk.attention import _shards, _tiles
 from ropewalk.attention._plain import accumulator
-from ropewalk.attention._windowed import windowed
+from ropewalk.attention._windowed import Windowed
 from ropewalk.attention.blocks import checked, fused, needs_grad, nothing
 
 _FEW_QUERIES = 16  # for so few, proving a window costs more than reading every key
@@ -100,7 +100,7 @@ def _local(
         return nothing(q, k, v)[0] + slopes[:0].sum()
     slopes = torch.threshold(slopes + _FLAT, 0, torch.nan)  # a negative slope that could not be read shows as NaN
     if not _is_one_tile(queries, keys) or needs_grad(slopes):
-        return windowed(q, k, v, slopes, key_mask, causal, scale)[0]
+        return Windowed.apply(q, k, v, slopes, key_mask, causal, scale)[0]
     return _at_once(q, k, v, _tiles.bias(slopes.view(-1, 1, 1), keys - 1, queries, keys, causal, key_mask), scale)
 
 

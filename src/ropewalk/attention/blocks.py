@@ -162,9 +162,12 @@ def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, sc
 
 
 class _Block(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Part:
-        return _flash.forward(q, k, v, bias, causal, scale)
+        out, lse = _flash.forward(q, k, v, bias, causal, scale)
+        return out, lse  # vmap's rule cannot take the kernel's named tuple
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Part) -> None:
@@ -181,8 +184,8 @@ class _Block(torch.autograd.Function):
         if lse_grad is not None:
             # The kernels use `out` only in dscores = weights * (grad . v - grad . out), and the log-sum-exp adds
             # weights * lse_grad. So one more channel, with v = 0, grad = 1 and out = -lse_grad, supplies it.
-            v, grad, out = (pad(x, (0, _flash.ALIGNMENT)) for x in (v, grad, out))
-            grad[..., -1] = 1
-            out[..., -1] = -lse_grad
+            extra = _flash.ALIGNMENT
+            v, grad = pad(v, (0, extra)), pad(grad, (0, extra), value=1)
+            out = torch.cat([out, pad(-lse_grad[..., None].to(out.dtype), (0, extra - 1))], 3)
         dq, dk, dv = _flash.backward(grad, q, k, v, out, lse.masked_fill(lse == -torch.inf, 0), bias, *ctx.options)
         return dq, dk, dv[..., :channels], None, None, None
