@@ -1,14 +1,16 @@
 """What only the CPU kernel has: tiles, threads, compiled code on disk, and CPUs that differ."""
 
+import ctypes
 import multiprocessing
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import ropewalk as rw
-from ropewalk.kernels.cpu import runtime
+from ropewalk.kernels.cpu import rotation, runtime
 
 from .oracle import Definition, assert_exact, rotated, run_python
 
@@ -31,7 +33,8 @@ def test_the_cpu_defaults_to_the_kernel_and_does_not_hide_its_failure(monkeypatc
     ("dtype", "pairing", "dense"),
     [(torch.float32, "half", True), (torch.bfloat16, "adjacent", True), (torch.bfloat16, "half", False)],
 )
-def test_large_inputs_give_the_same_bits_on_any_number_of_threads(threads, dtype, pairing, dense):
+def test_large_inputs_give_the_same_bits_on_any_number_of_threads(threads, monkeypatch, dtype, pairing, dense):
+    monkeypatch.setattr(rotation, "_TILE_BYTES", 1 << 14)  # four tiles and a rest
     settings = {"head_dim": 67, "rotary_offset": 2, "pairing": pairing, "learnable": True}
     rope, positions = rw.Rotary(torch.randn(2, 29, 1, dtype=torch.float64), **settings), torch.randn(301)
     q, gradient = torch.randn(2, 3, 301, 4, 67).to(dtype).transpose(2, 3)
@@ -53,9 +56,6 @@ def _large():
 
 
 def test_the_work_goes_to_as_many_threads_as_torch_is_set_to(threads, monkeypatch):
-    import ctypes
-    import threading
-
     rope, q, positions = _large()
     phases, real, seen = rope.phases(positions), runtime._parallel_for, set()
     spy = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(lambda *arguments: seen.add(threading.get_native_id()))

@@ -116,18 +116,26 @@ class _Vectors:
         vector = self.builder.insert_element(ir.Constant(self.of(self.real), None), scalar, _I32(0))
         return self.pick(vector, [0] * self.lanes)
 
+    def call(self, name: str, *operands: ir.Value) -> ir.Value:
+        kind = operands[0].type
+        name, signature = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}", [kind] * len(operands)
+        function = cgutils.get_or_insert_function(self.builder.module, ir.FunctionType(kind, signature), name)
+        return self.builder.call(function, operands)
+
     def turned(self, own: ir.Value, cos: ir.Value, partner: ir.Value, sin: ir.Value) -> ir.Value:
         """own * cos + partner * sin, rounded the same way on every path."""
-        name = f"llvm.fmuladd.v{self.lanes}{self.real.intrinsic_name}"
-        fused = cgutils.get_or_insert_function(self.builder.module, ir.FunctionType(own.type, [own.type] * 3), name)
-        return self.builder.call(fused, [own, cos, self.builder.fmul(partner, sin)])
+        return self.call("fmuladd", own, cos, self.builder.fmul(partner, sin))
+
+    def turned_pair(self, a: ir.Value, b: ir.Value, cos: ir.Value, sin: ir.Value, sign: ir.Value) -> list[ir.Value]:
+        sin = self.builder.fmul(sin, self.splat(sign))
+        return [self.turned(a, cos, b, self.builder.fneg(sin)), self.turned(b, cos, a, sin)]
 
     def turn_apart(self, first: list[ir.Value], second: list[ir.Value], sign: ir.Value) -> None:
         """Turn pairs whose members lie in two runs, each given as (input, output, table) addresses."""
-        a, b, cos = self.load(first[0]), self.load(second[0]), self.load_table(first[2])
-        sin = self.builder.fmul(self.load_table(second[2]), self.splat(sign))
-        self.store(self.turned(a, cos, b, self.builder.fneg(sin)), first[1])
-        self.store(self.turned(b, cos, a, sin), second[1])
+        a, b = self.load(first[0]), self.load(second[0])
+        a, b = self.turned_pair(a, b, self.load_table(first[2]), self.load_table(second[2]), sign)
+        self.store(a, first[1])
+        self.store(b, second[1])
 
     def turn_together(self, run: list[ir.Value], sign: ir.Value) -> None:
         """Turn pairs whose members alternate in one run."""
@@ -136,6 +144,46 @@ class _Vectors:
         cos = self.pick(table, [lane & ~1 for lane in each])
         sin = self.builder.fmul(self.pick(table, [lane | 1 for lane in each]), signs)
         self.store(self.turned(x, cos, self.pick(x, [lane ^ 1 for lane in each]), sin), run[1])
+
+
+class _Words(_Vectors):
+    """bfloat16, two to a lane. Taking even and odd channels apart needs few shuffles, and rounding handles both at once."""
+
+    def load_both(self, address: ir.Value) -> list[ir.Value]:
+        build, words = self.builder, self.read(address, _I32)
+        halves = build.shl(words, self.integers(16)), build.and_(words, self.integers(0xFFFF0000))
+        return [build.bitcast(half, self.of(self.real)) for half in halves]
+
+    def load_table_both(self, address: ir.Value) -> list[ir.Value]:
+        low, high = (self.read(self.builder.add(address, _I64(4 * start)), self.real) for start in (0, self.lanes))
+        indices = (ir.Constant(self.of(_I32), list(range(parity, 2 * self.lanes, 2))) for parity in (0, 1))
+        return [self.builder.shuffle_vector(low, high, each) for each in indices]
+
+    def store_both(self, even: ir.Value, odd: ir.Value, address: ir.Value) -> None:
+        build, count = self.builder, 2 * self.lanes
+        shorts = ir.VectorType(_I16, count)
+        even, odd = (build.bitcast(each, self.of(_I32)) for each in (even, odd))
+        in_turn = ir.Constant(ir.VectorType(_I32, count), [index + index % 2 * count for index in range(count)])
+        kept, dropped = (
+            build.shuffle_vector(build.bitcast(first, shorts), build.bitcast(second, shorts), in_turn)
+            for first, second in ((build.lshr(even, self.integers(16)), odd), (even, build.shl(odd, self.integers(16))))
+        )
+        one, half = (ir.Constant(shorts, [value] * count) for value in (1, 0x8000))
+        up = build.icmp_unsigned(">", build.or_(dropped, build.and_(kept, one)), half)  # ties go to even
+        # Saturating both ways, or a NaN of all ones would carry over into a zero.
+        rounded = self.call("umax", self.call("ssub.sat", kept, build.sext(up, shorts)), kept)
+        build.store(rounded, build.inttoptr(address, shorts.as_pointer()), align=1)
+
+    def turn_apart(self, first: list[ir.Value], second: list[ir.Value], sign: ir.Value) -> None:
+        inputs = (*map(self.load_both, (first[0], second[0])), *map(self.load_table_both, (first[2], second[2])))
+        even, odd = (self.turned_pair(a, b, cos, sin, sign) for a, b, cos, sin in zip(*inputs, strict=True))
+        self.store_both(even[0], odd[0], first[1])
+        self.store_both(even[1], odd[1], second[1])
+
+    def turn_together(self, run: list[ir.Value], sign: ir.Value) -> None:
+        (a, b), (cos, sin) = self.load_both(run[0]), self.load_table_both(run[2])
+        a, b = self.turned_pair(a, b, cos, sin, sign)
+        self.store_both(a, b, run[1])
 
 
 @intrinsic(prefer_literal=True)
@@ -154,13 +202,13 @@ def _turn(
         def ahead(channels: ir.Value) -> list[ir.Value]:
             return [builder.add(a, builder.mul(step, channels)) for a, step in zip(here, strides, strict=True)]
 
-        if alternate and lanes > 1:
-            _Vectors(builder, storage.literal_value, summing.literal_value, 2 * lanes).turn_together(here, arguments[7])
+        together, kind = alternate and lanes > 1, (builder, storage.literal_value, summing.literal_value)
+        channels, words = lanes * (1 + together), kind[1:] == ("bfloat16", False) and lanes > 1
+        vectors = _Words(*kind, channels // 2) if words else _Vectors(*kind, channels)
+        if together:
+            vectors.turn_together(here, arguments[7])
         else:
-            partners = ahead(_I64(1) if alternate else arguments[6])
-            _Vectors(builder, storage.literal_value, summing.literal_value, lanes).turn_apart(
-                here, partners, arguments[7]
-            )
+            vectors.turn_apart(here, ahead(_I64(1) if alternate else arguments[6]), arguments[7])
         return context.make_tuple(builder, _TRIPLE, ahead(_I64(2 * lanes if alternate else lanes)))
 
     return _TRIPLE(storage, summing, adjacent, count, _TRIPLE, _TRIPLE, types.int64, types.int64), emit

@@ -19,6 +19,8 @@ from ropewalk.kernels.plans import Accumulate, Launch
 _BYTES_PER_THREAD = 1 << 16
 _BYTES_TO_SPECIALISE = 1 << 17  # from here on, a worker compiled for the row's exact shape repays its half second
 _CACHED_BYTES = 1 << 24  # a tensor that the last-level cache may hold
+_TILE_BYTES = 1 << 18  # of the table, to stay in L2
+_STREAMING_TILE_BYTES = 1 << 22  # long enough to fill a new huge page while its zeros are still in the cache
 
 
 class _Loop(NamedTuple):
@@ -117,8 +119,7 @@ def _boxes(x: Tensor, out: Tensor, table: Tensor, turn: Turn) -> list[tuple[_Loo
     *loops, channel = (_Loop(*each) for each in strides)
     loops = sorted((loop for loop in loops if loop.size > 1), key=lambda loop: loop.target)
     start = _Loop(0, 0, 0, 0)
-    # A tile of the table stays in L1; a tensor that streams from memory does better with longer runs and L2.
-    tile = max(1, (1 << 14 if x.nbytes < _CACHED_BYTES else 1 << 16) // (table.shape[3] * entry))
+    tile = max(1, (_TILE_BYTES if x.nbytes < _CACHED_BYTES else _STREAMING_TILE_BYTES) // (table.shape[3] * entry))
     if len(loops) < 2 or not loops[0].table or loops[1].table or loops[0].size < 2 * tile:
         return [(start, channel, loops)]
     # Heads lie outside tokens: give every head a tile of tokens before moving on, or each would fetch the table anew.
