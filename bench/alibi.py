@@ -49,7 +49,8 @@ def _against_dense(label, q, k, v, key_mask=None, training=False, **options):
     group = q.shape[1] // k.shape[1]
     peers = {"unfused": unfused, "built": lambda: dense(_dense_bias(*shape)), "ready": lambda: dense(ready)}
     for name, peer in peers.items():
-        agree(name, peer(), ours(), 1e-4 if training else 1e-5)
+        # Unfused, a query that sees only padding gives NaN.
+        agree(name, [x.nan_to_num() for x in peer()], ours(), 1e-4 if training else 1e-5)
     race(label, ours, peers, **options)
 
 

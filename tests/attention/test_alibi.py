@@ -83,7 +83,7 @@ def test_half_precision_tells_the_nearest_keys_apart_far_into_a_sequence(dtype, 
 )
 @pytest.mark.parametrize("causal", [True, False])
 def test_default_slopes_and_tiles_in_every_dtype(dtype, tolerance, causal):
-    inputs = tensors(1, 6, 2, 800, 810, dtype=dtype)
+    inputs = tensors(1, 6, 2, 600, 1100, dtype=dtype)
     got = with_gradients(partial(alibi_attention, causal=causal), *inputs)
     assert {x.dtype for x in got} == {dtype}
     assert_same(got, with_gradients(partial(alibi, slopes=alibi_slopes(6), causal=causal), *inputs), tolerance)

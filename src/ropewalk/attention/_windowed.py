@@ -12,6 +12,8 @@ from torch.autograd.function import once_differentiable
 
 from ropewalk.attention import _flash, _plain, _tiles, _windows
 
+_UNBOUNDED_BLOCKS = 4  # with no more keys than these hold, the bound costs more than it saves
+
 
 @torch.library.custom_op("ropewalk::alibi", mutates_args=())
 def _attention(
@@ -21,7 +23,8 @@ def _attention(
     out, lse, reach = _outputs(q, k, v, slopes, key_mask, causal, scale)
     queries, keys = q.shape[2], k.shape[2]
     for rows, visible, anchor in _row_groups(q, k, key_mask, causal):
-        reach[rows] = _windows.reaches(q[rows], k[rows], v[rows], slopes, visible, anchor, causal, scale).cpu()
+        if keys > _UNBOUNDED_BLOCKS * _tiles.BLOCK:
+            reach[rows] = _windows.reaches(q[rows], k[rows], v[rows], slopes, visible, anchor, causal, scale).cpu()
         for tile in _plan(reach[rows], k, anchor, visible, causal):
             part, part_lse = _flash.forward(
                 tile.of_queries(q[rows]).flip(2),
@@ -40,7 +43,7 @@ def _attention(
 def _outputs(
     q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, key_mask: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    reach = torch.zeros(q.shape[:2], dtype=torch.int64, device="cpu")
+    reach = torch.full(q.shape[:2], k.shape[2], dtype=torch.int64, device="cpu")
     return q.new_zeros(*q.shape[:3], v.shape[3]), slopes.new_zeros(q.shape[:3]), reach
 
 
