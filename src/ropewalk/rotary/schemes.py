@@ -162,12 +162,17 @@ def _allocate(pairs: int, sections: Sequence[int] | None, allocation: str | None
             f"sections={sections} needs allocation='chunked' (Qwen2-VL) or 'interleaved' (Qwen3-VL);"
             " a wrong guess would not show on text"
         )
-    if allocation == "chunked":
-        return tuple(axis for axis, count in enumerate(counts) for _ in range(count))
-    follows = tuple(k % 3 if k < 3 * counts[k % 3] else 0 for k in range(pairs))
+    follows = deal(pairs, counts, allocation)
     if [follows.count(axis) for axis in range(3)] != counts:
         raise ValueError(f"sections={sections} cannot be interleaved; give h and w at most a third of the pairs each")
     return follows
+
+
+def deal(pairs: int, counts: Sequence[int], allocation: str) -> tuple[int, ...]:
+    """The axis of each pair by the published rules, whether or not that gives each axis its count."""
+    if allocation == "chunked":
+        return tuple(axis for axis, count in enumerate(counts) for _ in range(count))
+    return tuple(k % 3 if k < 3 * counts[k % 3] else 0 for k in range(pairs))
 
 
 def _directions(count: int, axes: int) -> Tensor:

@@ -97,7 +97,7 @@ def _yarn(block: Settings, config: Settings) -> Scaling:
     else:
         scaling = replace(plain, amplitude=plain.full_amplitude, mscale_all_dim=block["mscale_all_dim"])
     # Only DeepSeek's latent attention multiplies its softmax scale.
-    if "kv_lora_rank" in config and config.get("model_type") != "dots3_note":
+    if "kv_lora_rank" in config and config.get("model_type") != "dots3_note_text":
         return scaling
     return replace(plain, amplitude=scaling.full_amplitude)
 

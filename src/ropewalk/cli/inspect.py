@@ -1,0 +1,31 @@
+"""Explain and draw a model's positions, from its config alone."""
+
+import argparse
+import json
+import logging
+from pathlib import Path
+
+from ropewalk._errors import require
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id, a folder or a config file")
+    parser.add_argument("--plot", metavar="FILE", type=Path, help="draw the encoding into a .png, .svg or .pdf file")
+    parser.add_argument("--json", action="store_true", help="print JSON, with every pair's frequency")
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.plot:
+        require("matplotlib", "plot")
+        if options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"--plot {options.plot} must end in .png, .svg or .pdf")
+    from ropewalk.hf.configs.explain import explain, in_words
+    from ropewalk.hf.hub import read_config
+
+    logging.getLogger("transformers").setLevel(logging.ERROR)  # its remarks on the config are in the report
+    report = explain(read_config(options.model))
+    if options.plot:
+        from ropewalk.hf.configs.plot import draw
+
+        draw(report).savefig(options.plot)
+    print(json.dumps(report) if options.json else in_words(report))
