@@ -180,6 +180,19 @@ def test_keys_that_cannot_be_turned_again_need_a_length():
     assert_same(in_steps(model, IDS, [4] * 4), expected)
 
 
+def test_tables_copied_to_other_devices_need_a_length_past_the_original_one():
+    model = scaled(DYNAMIC)
+    model.model.rotary_emb.register_forward_hook(lambda module, args, tables: tuple(each.clone() for each in tables))
+    expected = [copy.deepcopy(model)(IDS[:, :length]).logits[:, -1] for length in (8, 16)]
+    rw.patch(model)
+    assert_same(in_steps(model, IDS, [7, 1]), expected[0])
+    for sizes in ([7, 1, 1], [4, 12]):
+        with pytest.raises(ValueError, match="length=n"):
+            in_steps(model, IDS, sizes)
+    rw.patch(model, length=16)
+    assert_same(in_steps(model, IDS, [4] * 4), expected[1])
+
+
 def test_phimoe_gets_its_long_factors():
     model = scaled(LONGROPE | {"short_mscale": 1.1, "long_mscale": 1.2}, "phimoe")
     assert frequencies(model, 9)[0] == pytest.approx(1)

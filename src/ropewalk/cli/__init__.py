@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except (ValueError, TypeError, OSError, ModuleNotFoundError, MemoryError, UnsupportedModel) as error:
+    except (ValueError, TypeError, OSError, ImportError, MemoryError, UnsupportedModel) as error:
         print(f"ropewalk {options.command}: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
         return 1
     return 0

@@ -99,9 +99,10 @@ class _Rotation:
         self.layer_type, self.positions_rank = key[0], key[1] and key[1][0]
         self.like = torch.zeros(1, dtype=model.dtype, device=model.device)
         config = getattr(stock_module, "config", model.config)
+        settings = config.to_dict()  # as a setting that differs by layer raises when read as an attribute
 
         def size(*names: str) -> int:
-            found = (getattr(config, name, None) for name in names)
+            found = (settings.get(config.attribute_map.get(name, name)) for name in names)
             return next((value for value in found if isinstance(value, int)), 1)
 
         self.layers = size("num_hidden_layers", "depth")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
 from ropewalk._checks import one_of
@@ -32,7 +33,10 @@ def load(
             f"{model} has model_type={settings.get('model_type')!r}, which transformers {transformers.__version__}"
             " does not know, and ropewalk runs no remote code"
         )
-    config = transformers.AutoConfig.for_model(**settings)
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except (StrictDataclassError, KeyError) as error:
+        raise ValueError(f"the config of {model} is not valid: {error}") from None
     if dtype is None:
         dtype = config.dtype if _is_native(config.dtype, device) else torch.float32
     elif dtype not in _DTYPES.values():
@@ -41,6 +45,8 @@ def load(
         loaded, found = _model_class(config).from_pretrained(
             source, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True
         )
+    except KeyError as error:
+        raise ValueError(f"the config of {model} asks for {error}, which transformers does not know") from None
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(f"the weights of {model} cannot be loaded: {error}") from None
     if missing := sorted(found["missing_keys"]):
@@ -65,7 +71,7 @@ def _is_native(dtype: Any, device: torch.device) -> bool:
         return False
     if device.type == "cpu":
         # Before torch had get_capabilities, float32 is the safe choice.
-        capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+        capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
         return any(capabilities.get(feature) for feature in _CPU_FEATURES[dtype])
     return device.type != "cuda" or dtype is torch.float16 or torch.cuda.is_bf16_supported(including_emulation=False)
 

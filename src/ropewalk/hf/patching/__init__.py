@@ -110,6 +110,7 @@ def _difference(model: Any, before: Tensor, tokens: int) -> float:
 
 def _fix_length(model: Any, length: int) -> None:
     for module in model.modules():
+        vars(module).get("ropewalk_cached", []).clear()
         tables: dict[Any, Table] = vars(module).get("ropewalk_tables", {})
         for key, table in tables.items():
             if table.scaling is not None and table.scaling.depends_on_length:

@@ -10,8 +10,9 @@ from transformers import Cache
 
 from ropewalk._errors import UnsupportedModel
 from ropewalk.hf.patching.rotations import turns
-from ropewalk.hf.patching.tables import Angles, Table, laid_out
+from ropewalk.hf.patching.tables import Angles, Table
 from ropewalk.hf.patching.trial import token_ids, undisturbed
+from ropewalk.kernels import routing
 from ropewalk.kernels.geometry import Turn
 from ropewalk.rotary.encoding import Rotary
 
@@ -98,19 +99,18 @@ class _Held(NamedTuple):
 class _Realigning:
     """A cache that takes and returns keys at this call's frequencies."""
 
-    def __init__(self, cache: Any, angles: Angles, rotations: list[CachedRotation | None]) -> None:
+    def __init__(self, cache: Any, angles: Any, rotations: list[CachedRotation | None]) -> None:
         self._cache, self._angles, self._rotations = cache, angles, rotations
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        rotation, memo = self._rotations[layer], self._angles.memo
-        if rotation is not None and "drift" not in memo:
-            memo["drift"] = self._drift(int(self._cache.get_seq_length(layer)), keys)
-        if rotation is None or memo["drift"] is None:
-            return self._cache.update(keys, values, layer, *args, **kwargs)  # type: ignore[no-any-return]
-        (back, forth), which = memo["drift"], rotation.member == "values"
+        rotation = self._rotations[layer]
+        drift = rotation and rotation.table.follows_length and self._shared_drift(rotation.table.scaling, layer, keys)
+        if not (rotation and drift):
+            return self._cache.update(keys, values, layer, *args, **kwargs)
+        (back, forth), which = drift, rotation.member == "values"
         pair = [keys, values]
         pair[which] = self._turn(pair[which], back, rotation.turn)
         pair = list(self._cache.update(*pair, layer, *args, **kwargs))
@@ -120,8 +120,22 @@ class _Realigning:
         pair[which] = self._turn(pair[which], forth, rotation.turn)
         return pair[0], pair[1]
 
+    def _shared_drift(self, scaling: Any, layer: int, keys: Tensor) -> Any:
+        past = int(self._cache.get_seq_length(layer))
+        if (
+            self._angles is None
+        ):  # tables that were copied, as to another device, do not say which frequencies they have
+            if past and past + keys.shape[2] > scaling.original_length:
+                raise ValueError(
+                    "the cached keys cannot follow this model's frequencies; use rw.patch(model, length=n)"
+                )
+            return None
+        if "drift" not in self._angles.memo:
+            self._angles.memo["drift"] = self._drift(past, keys)
+        return self._angles.memo["drift"]
+
     def _turn(self, x: Tensor, table: Tensor, turn: Turn) -> Tensor:
-        return laid_out(table.to(x.device), self._angles.adjacent, turn).rotate(x)
+        return routing.rotate([x], self._angles.laid_out(turn, table.to(x.device)), turn)[0]
 
     def _drift(self, past: int, like: Tensor) -> tuple[Tensor, Tensor] | None:
         """Tables from this call's regime to the cache's for the new keys, and back for all; None if they are one."""
@@ -166,7 +180,7 @@ def realigning_forward(cls: Any) -> dict[str, Callable[..., Any]]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
         cache, angles = find_cache(*given), find_angles(*given)
-        if cache is None or angles is None or not angles.source.follows_length:
+        if cache is None or not self.ropewalk_cached:
             return stock(self, *args, **kwargs)
         realigning = _Realigning(cache, angles, self.ropewalk_cached)
         swapped = [realigning if value is cache else value for value in given]
@@ -179,5 +193,5 @@ def find_angles(*values: Any) -> Angles | None:
     for value in values:
         first = value[0] if isinstance(value, tuple) and value else value
         if isinstance(first, Tensor) and hasattr(first, "_ropewalk"):
-            return first._ropewalk  # type: ignore[no-any-return]
+            return first._ropewalk
     return None

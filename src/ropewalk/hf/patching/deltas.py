@@ -1,4 +1,4 @@
-"""Moves `rope_deltas`, one request's offset between tokens and positions, from the shared model to that request's cache."""
+"""Moves `rope_deltas`, a request's offset between tokens and positions, from the shared model to its cache."""
 
 from collections.abc import Callable
 from functools import wraps

@@ -58,7 +58,7 @@ def install_rotations(model: nn.Module, changes: Changes, report: Report) -> lis
     globals_used, callers = cache(rebinding.globals_used), []
 
     @cache
-    def methods_for(cls: type, holders: tuple[nn.Module, ...]) -> Callable[[Any], dict[str, Any]] | None:
+    def methods_for(cls: Any, holders: tuple[nn.Module, ...]) -> Callable[[Any], dict[str, Any]] | None:
         methods = {}
         for method, functions in globals_used(cls).items():
             stand_ins = {name: stand_in(name, function, holders) for name, function in functions.items()}
@@ -88,7 +88,8 @@ def install_rotations(model: nn.Module, changes: Changes, report: Report) -> lis
     def visit(module: nn.Module, holders: tuple[nn.Module, ...]) -> None:
         # The tables that reach a module are those of its nearest ancestor that has any.
         holders = tuple(each for each in module.modules() if "ropewalk_tables" in vars(each)) or holders
-        if methods := methods_for(type(module), holders):
+        cls: Any = type(module)
+        if methods := methods_for(cls, holders):
             changes.override(module, methods)
             callers.append(module)
         for child in module.children():

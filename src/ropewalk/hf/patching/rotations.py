@@ -14,6 +14,7 @@ from ropewalk.kernels import geometry, reference, routing
 from ropewalk.kernels.geometry import Turn
 
 _SIDE = 4  # tokens and heads of a probe: equal, so that one call serves for either order
+_MOST_SHAPES = 256
 
 
 class Rule(NamedTuple):
@@ -57,7 +58,7 @@ def turns(pairs: int, width: int, token_dims: Sequence[int | None]) -> Iterator[
 
 
 def _unweave(x: Tensor) -> Tensor:
-    return torch.cat((x[..., 0::2], x[..., 1::2]), -1)
+    return x.view(*x.shape[:-1], -1, 2).mT.reshape(x.shape)
 
 
 def find_rule(function: Callable[..., Any], question: Question) -> Rule | None:
@@ -72,7 +73,7 @@ def find_rule(function: Callable[..., Any], question: Question) -> Rule | None:
     given = [kind and random(*(2, _SIDE, _SIDE, kind[1])[-kind[0] :]) for kind in question.tensors]
 
     def call(dtypes: Sequence[Any], table_dtype: torch.dtype) -> list[Tensor]:
-        tables = question.form.arrange(cos, sin, table_dtype)
+        tables = question.form.arrange(torch.stack((cos, sin)), table_dtype)
         tensors = [x if x is None else x.to(dtype, copy=True) for x, dtype in zip(given, dtypes, strict=True)]
         tables = tables if isinstance(tables, tuple) else (tables,)
         result = function(*tensors, *tables, *question.options, **dict(question.keywords))
@@ -131,20 +132,28 @@ def _stand_in(stock: Any, count: int, form: Form) -> Callable[..., Any]:
     names = [each.name for each in _parameters(stock)[:arity]]
     rules: dict[Question, Rule | None] = {}
 
-    def prepare(given: Sequence[Any], keywords: dict[str, Any], angles: Angles) -> Callable[..., Any] | None:
-        tensors = [x for x in given[:count] if x is not None]
-        plain = all(isinstance(each, int | float | str | None) for each in (*given[arity:], *keywords.values()))
-        if not plain:
-            return None
+    fitting: dict[tuple[Any, ...], Rule | None] = {}  # by exact shapes, which decoding repeats
+
+    def rule_for(given: Sequence[Any], keywords: dict[str, Any], angles: Angles) -> Rule | None:
         kinds = tuple(None if x is None else (x.dim(), x.shape[-1], x.dtype) for x in given[:count])
         about_table = (angles.form, angles.table.shape[3] // 2, len(angles.table) > 1, given[count].dtype)
         question = Question(*about_table, kinds, tuple(given[arity:]), tuple(keywords.items()))
         if question not in rules:
-            if not routing.is_eager(angles.table):  # a probe's numbers would be traced, or not there
-                return None
             rules[question] = find_rule(stock, question)
         rule = rules[question]
-        return rule and _rotation(rule, tensors, angles)
+        return rule if rule and _fits(rule, [x for x in given[:count] if x is not None], angles.table) else None
+
+    def prepare(key: Any, given: Sequence[Any], keywords: dict[str, Any], angles: Angles) -> Any:
+        plain = all(isinstance(each, int | float | str | None) for each in (*given[arity:], *keywords.values()))
+        if not plain or not routing.is_eager(angles.table):  # or a probe's numbers would be traced
+            return None
+        key = (key, angles.form, angles.table.shape, given[count].dtype, angles.table.device, given[0].device)
+        rule = fitting.get(key, False)
+        if rule is False:
+            if len(fitting) >= _MOST_SHAPES:
+                fitting.clear()
+            rule = fitting[key] = rule_for(given, keywords, angles)
+        return (_rotation(rule, given), angles.laid_out(rule.turn), rule.turn) if isinstance(rule, Rule) else None
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():  # the compiler fuses the model's own formula with its neighbours
@@ -159,12 +168,21 @@ def _stand_in(stock: Any, count: int, form: Form) -> Callable[..., Any]:
             angles = _adopt(form, given[count:arity])
             if angles is None:
                 return stock(*args, **kwargs)
-        q, k = given[0], given[1] if count == 2 else None
-        key = (rotate, q.shape, q.dtype, k is not None and (k.shape, k.dtype), given[arity:], *keywords.items())
-        rotation = angles.memo.get(key, rotate)
-        if rotation is rotate:
-            rotation = angles.memo[key] = prepare(given, keywords, angles)
-        return rotation(q, k) if rotation else stock(*args, **kwargs)
+        q, k = given[0], given[count - 1]
+        tensors: tuple[Tensor, ...] = (q, k)
+        if count == 1 or k is None:
+            tensors, k = (q,), q
+        key: tuple[Any, ...] = (rotate, len(tensors), q.shape, q.dtype, k.shape, k.dtype)
+        if keywords or len(given) > arity:
+            key += (*given[arity:], *keywords.items())
+        prepared = angles.memo.get(key, False)
+        if prepared is False:
+            prepared = angles.memo[key] = prepare(key, given, keywords, angles)
+        if prepared is None:
+            return stock(*args, **kwargs)
+        rotation, table, turn = prepared
+        outputs = rotation(tensors, table, turn)
+        return outputs if len(outputs) > 1 else outputs[0]
 
     return rotate
 
@@ -184,21 +202,24 @@ def _adopt(form: Form, tables: Sequence[Any]) -> Angles | None:
     return Angles(table.view(-1, table.shape[-2], 1, table.shape[-1]), False, form)
 
 
-def _rotation(rule: Rule, tensors: Sequence[Tensor], angles: Angles) -> Callable[..., Any] | None:
-    table = angles.table
+def _fits(rule: Rule, tensors: Sequence[Tensor], table: Tensor) -> bool:
     try:
         for x in tensors:
             geometry.check([x], table, rule.turn)
     except (TypeError, ValueError):  # such as tokens that have no position, or tables that broadcast
-        return None
-    if any(geometry.table_dtype(dtype) != table.dtype for dtype in rule.dtypes):
-        return None
-    rotate = angles.phases(rule.turn).rotate
-    if not rule.unweaves and len({*rule.dtypes, *(x.dtype for x in tensors)}) == 1:
-        return rotate
+        return False
+    return all(geometry.table_dtype(dtype) == table.dtype for dtype in rule.dtypes)
 
-    def rotate_converted(*given: Any) -> Any:
-        converted = [(_unweave(x) if rule.unweaves else x).to(to) for x, to in zip(given, rule.dtypes, strict=False)]
-        return rotate(*converted) if len(set(rule.dtypes)) == 1 else tuple(map(rotate, converted))
 
-    return rotate_converted
+def _rotation(rule: Rule, given: Sequence[Any]) -> Callable[..., tuple[Tensor, ...]]:
+    if not rule.unweaves and rule.dtypes[0] is rule.dtypes[-1] is given[0].dtype is given[len(rule.dtypes) - 1].dtype:
+        return routing.rotate
+
+    def convert_and_rotate(tensors: Sequence[Tensor], table: Tensor, turn: Turn) -> tuple[Tensor, ...]:
+        tensors = [_unweave(x) for x in tensors] if rule.unweaves else tensors
+        tensors = [x if x.dtype is dtype else x.to(dtype) for x, dtype in zip(tensors, rule.dtypes, strict=True)]
+        if rule.dtypes[0] is rule.dtypes[-1]:
+            return routing.rotate(tensors, table, turn)
+        return tuple(routing.rotate([x], table, turn)[0] for x in tensors)
+
+    return convert_and_rotate

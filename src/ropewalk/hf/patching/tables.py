@@ -15,7 +15,6 @@ from ropewalk.kernels.geometry import Turn, table_dtype
 from ropewalk.kernels.reference import join_pairs, split_pairs
 from ropewalk.rotary.derived import Fixed
 from ropewalk.rotary.encoding import Rotary
-from ropewalk.rotary.phases import Phases
 from ropewalk.rotary.scalings import DynamicNTK, Scaling, geometric
 
 Key = tuple[str | None, tuple[int, int] | None]  # the layer type; the positions' rank and axes, if the axes come last
@@ -29,19 +28,17 @@ class Form(NamedTuple):
     dtype: torch.dtype | None  # None to follow the hidden states
     rank: int
 
-    def arrange(self, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> Any:
-        """From `[batch, tokens, pairs]`."""
-        if self.rank == 2:
-            cos, sin = cos[0], sin[0]
+    def arrange(self, both: Tensor, dtype: torch.dtype) -> Any:
+        """From cosines and sines as `[2, batch, tokens, pairs]`."""
+        both = both[:, 0] if self.rank == 2 else both
         if self.columns == "complex":
-            return torch.complex(cos, sin).to(self.dtype)
-        dtype, adjacent = self.dtype or dtype, self.columns == "adjacent"
+            return torch.complex(*both).to(self.dtype)
         if self.columns == "single":
-            cos, sin = cos.to(dtype, copy=True), sin.to(dtype, copy=True)
+            both = both.clone(memory_format=torch.contiguous_format)
         else:
-            cos, sin = join_pairs(cos, cos, adjacent), join_pairs(sin, sin, adjacent)
-            cos, sin = (cos, sin) if cos.dtype is dtype else (cos.to(dtype), sin.to(dtype))
-        return (sin, cos) if self.sine_first else (cos, sin)
+            both = join_pairs(both, both, self.columns == "adjacent").contiguous()
+        both = both if both.dtype is (self.dtype or dtype) else both.to(self.dtype or dtype)
+        return (both[1], both[0]) if self.sine_first else (both[0], both[1])
 
     def read(self, *tables: Tensor) -> tuple[Tensor, Tensor] | None:
         """The inverse of `arrange`; None if a pair's two columns differ."""
@@ -111,7 +108,7 @@ class Table:
 
     def angles(self, x: Tensor, position_ids: Tensor) -> "Angles":
         """For hidden states like `x`, at positions as the model passes them."""
-        positions = position_ids.to(x.device)
+        positions = position_ids if position_ids.device == x.device else position_ids.to(x.device)
         if self.axes_first:
             positions = positions.expand(self.axes, -1, -1).permute(1, 2, 0)
         adjacent = self.pairing == "adjacent"
@@ -129,9 +126,10 @@ class Table:
         angles = self.angles(x, position_ids)
         # Tensors made in inference mode would not count the writes to them.
         with torch.inference_mode(False) if not is_compiling() and torch.is_inference_mode_enabled() else nullcontext():
-            arranged = self.form.arrange(*angles.cos_sin(), x.dtype)
-        first, last = arranged if isinstance(arranged, tuple) else (arranged, None)
-        first._ropewalk, angles.partner = angles, last
+            arranged = self.form.arrange(angles.cos_sin(), x.dtype)
+        if self.follows_length or not is_compiling():
+            first, last = arranged if isinstance(arranged, tuple) else (arranged, None)
+            first._ropewalk, angles.partner = angles, last
         return arranged
 
     def __str__(self) -> str:
@@ -155,18 +153,19 @@ class Angles:
         self.partner: Tensor | None = None
         self.memo: dict[Any, Any] = {}  # what one layer works out for the next
 
-    def cos_sin(self) -> tuple[Tensor, Tensor]:
-        return split_pairs(self.table[:, :, 0], self.adjacent)
+    def cos_sin(self) -> Tensor:
+        """A view `[2, batch, tokens, pairs]`."""
+        batch, tokens, _, width = self.table.shape
+        if self.adjacent:
+            return self.table.view(batch, tokens, width // 2, 2).permute(3, 0, 1, 2)
+        return self.table.view(batch, tokens, 2, width // 2).permute(2, 0, 1, 3)
 
-    def phases(self, turn: Turn) -> Phases:
-        return laid_out(self.table, self.adjacent, turn)
-
-
-def laid_out(table: Tensor, adjacent: bool, turn: Turn) -> Phases:
-    """A table in the pairing `adjacent`, ready for a turn in either."""
-    return Phases(
-        table if adjacent == turn.adjacent else join_pairs(*split_pairs(table, adjacent), turn.adjacent), turn
-    )
+    def laid_out(self, turn: Turn, table: Tensor | None = None) -> Tensor:
+        """This table, or one like it, in the pairing of `turn`."""
+        table = self.table if table is None else table
+        return (
+            table if self.adjacent == turn.adjacent else join_pairs(*split_pairs(table, self.adjacent), turn.adjacent)
+        )
 
 
 def exact_forward(cls: Any) -> dict[str, Callable[..., Any]]:
@@ -176,7 +175,8 @@ def exact_forward(cls: Any) -> dict[str, Callable[..., Any]]:
 
     @wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        x, positions, layer_type = (*args, *(kwargs.get(name) for name in names[len(args) :]), None)[:3]
+        given: list[Any] = [*args, *[kwargs.get(name) for name in names[len(args) :]], None]
+        x, positions, layer_type = given[:3]
         tables = self.ropewalk_tables
         table = tables.get((layer_type, None))
         if table is None:
