@@ -1,0 +1,69 @@
+"""Measure how many tokens a model can really use: perplexity and recall by length, for each extension method."""
+
+import argparse
+import os
+import signal
+from pathlib import Path
+
+from ropewalk._errors import require
+from ropewalk.cli import add_model_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--length", type=int, required=True, metavar="N", help="the most tokens to try")
+    parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="UTF-8 prose of N tokens or more")
+    parser.add_argument(
+        "--method",
+        nargs="+",
+        action="extend",
+        choices=("none", "grouped", "yarn", "ntk", "linear"),
+        help="all by default; none is always measured",
+    )
+    parser.add_argument("--keys", type=int, default=10, metavar="K", help="pass keys at each length; 10 by default")
+    parser.add_argument("--reread", action="store_true", help="read the text after each key again; much slower")
+    parser.add_argument("--trained-length", type=int, metavar="N", help="where the config misstates it")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="keep the results here as they come, and resume")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw them, as .png, .svg or .pdf")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(options: argparse.Namespace) -> None:
+    text = _read_files(options)
+
+    from ropewalk import hf
+    from ropewalk.hf.long.measuring import Measurement
+
+    model, tokenizer = hf.load(options.model, device=options.device, dtype=options.dtype)
+    if tokenizer is None:
+        raise ValueError(f"{options.model} has no tokenizer; save one beside the model")
+    chosen = {name: getattr(options, name) for name in ("length", "keys", "reread", "trained_length")}
+    measurement = Measurement(model, tokenizer, text, methods=options.method, **chosen)
+    findings = measurement.findings
+    if options.save and options.save.exists():
+        findings.resume(options.save)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a job's time limit sends
+    try:
+        measurement.run(progress=True, on_change=lambda: options.save and findings.save(options.save))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        print(findings.to_json() if options.json else f"{findings.table()}\n\n{findings.verdict()}", flush=True)
+        if options.plot:
+            from ropewalk.hf.long.plot import draw
+
+            draw(findings, options.plot)
+
+
+def _read_files(options: argparse.Namespace) -> str:
+    """Return the text, and refuse now an output that could not be written at the end."""
+    if options.plot:
+        require("matplotlib", "plot")
+        if options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"--plot {options.plot} must end in .png, .svg or .pdf")
+    for path in filter(None, (options.plot, options.save)):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError(f"{path} cannot be written; name a file in a folder that exists")
+    try:
+        return options.text.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"--text {options.text} is not UTF-8 text; convert it") from None
