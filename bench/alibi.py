@@ -126,5 +126,5 @@ def alibi():
 
 
 def alibi_million():
-    """Needs 10 GB of memory."""
-    growth((262_144, 1_048_576))
+    """Needs 11 GB of memory."""
+    growth((1_048_576,))

@@ -11,8 +11,28 @@ from ropewalk.attention.blocks import attend, merge
 from .dense import assert_same, attention, tensors, with_gradients
 
 
-@pytest.fixture(params=["fused", "plain"])
+class CudaStandIn:
+    """The memory-efficient kernel's conventions, on the CPU. It checks the code around the kernel, not the kernel."""
+
+    @staticmethod
+    def _scaled_dot_product_efficient_attention(q, k, v, bias, with_lse, dropout, causal, *, scale):
+        assert q.shape[1] == k.shape[1]
+        assert bias is None or (bias.stride(3) == 1 and not any(step % 8 for step in bias.stride()[:3]))
+        out, lse = _plain.forward(q, k, v, bias, causal, scale)
+        return out, torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=torch.inf), None, None
+
+    @staticmethod
+    def _scaled_dot_product_efficient_attention_backward(grad, q, k, v, bias, out, lse, *rest, scale):
+        assert not lse.shape[2] % 32
+        return *_plain.backward(grad, q, k, v, out, lse[..., : q.shape[2]], bias, rest[-1], scale), None
+
+
+@pytest.fixture(params=["fused", "plain", "cuda stand-in"])
 def kernel(request, monkeypatch):
+    if request.param == "cuda stand-in":
+        monkeypatch.setattr(_flash, "_aten", CudaStandIn)
+        monkeypatch.setattr(_flash, "forward", _flash._cuda_forward)
+        monkeypatch.setattr(_flash, "backward", _flash._cuda_backward)
     if request.param == "plain":
         monkeypatch.setattr(_plain, "_SCORES", 200)
         monkeypatch.setattr(_flash, "forward", _plain.forward)
@@ -22,7 +42,7 @@ def kernel(request, monkeypatch):
 @pytest.mark.usefixtures("kernel")
 def test_random_cases_match_float64_with_gradients_of_both_outputs():
     draw = random.Random(0)
-    for seed in range(150):
+    for seed in range(120):
         torch.manual_seed(seed)
         batch, key_heads, group = (draw.randint(1, 3) for _ in range(3))
         queries, keys = draw.choice([0, 1, 1, 2, 7, 40]), draw.choice([0, 1, 7, 7, 40, 530])

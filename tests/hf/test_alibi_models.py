@@ -120,7 +120,7 @@ def test_generation_matches_dense_attention(kind):
 def test_training_gradients_match_with_checkpointing(kind):
     models, ids, mask = pair(kind), tokens(280, 4), padding(280)
     labels = ids.masked_fill((mask * mask.roll(1, 1)) == 0, -100)
-    models[1].gradient_checkpointing_enable()
+    models[1].activation_checkpointing_enable()
     for model in models:
         model.train()(ids, attention_mask=mask, labels=labels).loss.backward()
     for expected, got in zip(*(model.parameters() for model in models), strict=True):

@@ -26,8 +26,12 @@ def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, 
         channels, width = v.shape[3], max(q.shape[3], v.shape[3])
         out, lse = forward(_widen(q, width), _widen(k, width), _widen(v, width), bias, causal, scale)
         return out[..., :channels], lse
-    if not _fits_cuda(q, v):
-        return _plain.forward(q, k, v, bias, causal, scale)
+    return (_cuda_forward if _fits_cuda(q, v) else _plain.forward)(q, k, v, bias, causal, scale)
+
+
+def _cuda_forward(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
     k, v = _aligned(k), _aligned(v)
     parts = [
         _aten._scaled_dot_product_efficient_attention(
@@ -55,8 +59,20 @@ def backward(
             *(_widen(x, width) for x in (grad, q, k, v, out)), lse, 0.0, causal, attn_mask=_cpu_bias(bias), scale=scale
         )
         return dq[..., : q.shape[3]], dk[..., : q.shape[3]], dv[..., : v.shape[3]]
-    if not _fits_cuda(q, v):
-        return _plain.backward(grad, q, k, v, out, lse, bias, causal, scale)
+    return (_cuda_backward if _fits_cuda(q, v) else _plain.backward)(grad, q, k, v, out, lse, bias, causal, scale)
+
+
+def _cuda_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    bias: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> Gradients:
     k, v = _aligned(k), _aligned(v)
     lse = pad(lse, (0, -q.shape[2] % _CUDA_ROWS), value=torch.inf)
     no_seed = torch.zeros((), dtype=torch.int64)
@@ -106,7 +122,8 @@ def _regroup(members: list[Tensor]) -> Tensor:
 
 
 def _aligned(x: Tensor) -> Tensor:
-    if x.stride(3) == 1 and not any(step % ALIGNMENT for step in (*x.stride()[:3], x.storage_offset())):
+    offset = 0 if torch.compiler.is_compiling() else x.storage_offset()  # reading it would break the graph
+    if x.stride(3) == 1 and not any(step % ALIGNMENT for step in (*x.stride()[:3], offset)):
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
