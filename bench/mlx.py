@@ -30,7 +30,8 @@ def mlx():
     rope = rw.rope(128, theta=THETA)
     rotate = convert(rope)
     heading(f"MLX {mx.__version__} on {mx.default_device()}", "tokens; 32+8 heads of 128", "ropewalk", "`mx.fast.rope`")
-    for tokens, dtype in ((1, mx.float32), (512, mx.float32), (512, mx.bfloat16), (2048, mx.float32)):
+    # Past 32 MB of outputs, MLX on a CPU keeps no buffers for reuse, and page faults swamp both sides.
+    for tokens, dtype in ((1, mx.float32), (512, mx.float32), (512, mx.bfloat16), (1024, mx.float32)):
         label = f"{tokens:,}, {str(dtype).rpartition('.')[2]}"
         _race(f"{label}, phases ready", lambda positions: rotate.phases(positions).rotate, tokens, dtype)
         _race(f"{label}, with phases", lambda positions: lambda q, k: rotate(q, k, positions), tokens, dtype)
