@@ -7,9 +7,10 @@ import tempfile
 
 from bench.report import heading, row
 
-_MEMORY = """
-import resource, sys, torch, ropewalk as rw
-def peak(): return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+# getrusage would report the peak of the parent, which a new process inherits.
+_MEMORY = r"""
+import re, torch, ropewalk as rw
+def peak(): return 1024 * int(re.search(r"VmHWM:\s*(\d+)", open("/proc/self/status").read())[1])
 rope, tokens = rw.rope(128), 131_072
 rope(torch.ones(1, 8, 64, 128), torch.arange(64))
 q, k, positions = torch.ones(1, 8, tokens, 128), torch.ones(1, 2, tokens, 128), torch.arange(tokens)
@@ -35,6 +36,8 @@ def _numbers(program, **environment):
 
 
 def memory():
+    if sys.platform != "linux":
+        return print("\nMemory is measured on Linux only.")
     heading("Memory", "case", "peak growth", "outputs and one table")
     row("1 x 131,072, 8+2, 128, float32", *(f"{size:.0f} MB" for size in _numbers(_MEMORY)))
 

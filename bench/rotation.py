@@ -30,16 +30,16 @@ class Case(NamedTuple):
     def tolerance(self):
         return max(16 * torch.finfo(self.dtype).eps, 1e-5)
 
-    def tensors(self):
+    def tensors(self, device="cpu"):
         shapes = [(self.batch, self.tokens, heads, self.dim) for heads in (self.q_heads, self.k_heads)]
-        views = [torch.randn(shape, dtype=self.dtype).transpose(1, 2) for shape in shapes]
+        views = [torch.randn(shape, dtype=self.dtype, device=device).transpose(1, 2) for shape in shapes]
         return views if self.transposed else [x.contiguous() for x in views]
 
     def rope(self, pairing="half"):
         return rw.rope(self.dim, rotary_dim=self.rotary_dim, pairing=pairing)
 
-    def phases(self, pairing="half"):
-        return self.rope(pairing).phases(torch.arange(self.tokens), dtype=self.dtype)
+    def phases(self, pairing="half", device="cpu"):
+        return self.rope(pairing).phases(torch.arange(self.tokens, device=device), dtype=self.dtype)
 
     @property
     def stock(self):
@@ -116,13 +116,14 @@ def training():
             _training(case)
 
 
+def backward_step(inputs, gradients):
+    """Makes calls that run a rotation of `inputs` forward and backward."""
+    return lambda rotation, *tables: lambda: torch.autograd.grad(rotation(*inputs, *tables), inputs, gradients)
+
+
 def _training(case):
-    inputs, gradients, phases = [x.requires_grad_() for x in case.tensors()], case.tensors(), case.phases()
+    step, phases = backward_step([x.requires_grad_() for x in case.tensors()], case.tensors()), case.phases()
     tables, fused = peers.doubled(phases, case.dtype), peers.compiled(case.stock)
-
-    def step(rotation, *arguments):
-        return lambda: torch.autograd.grad(rotation(*inputs, *arguments), inputs, gradients)
-
     others = {"transformers": step(case.stock, *tables), "compiled": step(fused, *tables)}
     for name, call in others.items():
         agree(name, call(), step(phases.rotate)(), case.tolerance)

@@ -30,12 +30,12 @@ def complex_recipe(q, k, temporal, spatial):
     return tuple(torch.cat(list(map(turn, x.chunk(2, -1), (temporal, spatial))), -1).type_as(x) for x in (q, k))
 
 
-def _race(label, ours, recipe, *arguments):
-    fused = peers.compiled(recipe)
-    others = {"own": lambda: recipe(*arguments), "compiled": lambda: fused(*arguments)}
+def _race(label, ours, recipe, q, k, *tables):
+    fused, tolerance = peers.compiled(recipe), max(2e-4, torch.finfo(q.dtype).eps)
+    others = {"own": lambda: recipe(q, k, *tables), "compiled": lambda: fused(q, k, *tables)}
     for name, call in others.items():
-        agree(name, call(), ours(), 2e-4 * max(1.0, *(each.abs().max().item() for each in ours())))
-    race(label, ours, others)
+        agree(name, call(), ours(), tolerance * max(1.0, *(each.abs().max().item() for each in ours())))
+    race(label, ours, others | {"clone": lambda: (q.clone(), k.clone())})
 
 
 def _mrope(side):
@@ -54,13 +54,18 @@ def _axial(rows, cols):
     _race(label, lambda: phases.rotate(q, k, token_dim=0), qwen.apply_rotary_pos_emb_vision, q, k, *tables)
 
 
-def _falcon(side):
+def falcon(side, dtype, device="cpu"):
+    """A label, our phases, and the arguments of `complex_recipe`, at Falcon Perception's sizes."""
     positions, golden, temporal = prompt(side, "falcon"), torch.randn(16, 32, 2), rw.rope(64, pairing="adjacent")
-    phases = rw.concat(temporal, rw.Rotary(golden, pairing="adjacent")).phases(positions)
-    q, k = torch.randn(2, 1, len(positions), 16, 128)
+    phases = rw.concat(temporal, rw.Rotary(golden, pairing="adjacent")).to(device).phases(positions.to(device))
     angles = positions[:, None, :1] * temporal.frequencies[:, 0], (positions[:, None, None, 1:] * golden).sum(-1)
-    factors = [torch.polar(torch.ones_like(angle), angle).to(torch.complex64) for angle in angles]
-    label = f"Falcon 3D, {len(positions):,}, 16+16, 128"
+    factors = [torch.polar(torch.ones_like(angle), angle).to(device, torch.complex64) for angle in angles]
+    label = f"Falcon 3D, {len(positions):,}, 16+16, 128, {str(dtype).removeprefix('torch.')}"
+    return label, phases, (*torch.randn(2, 1, len(positions), 16, 128, dtype=dtype, device=device), *factors)
+
+
+def _falcon(side, dtype):
+    label, phases, (q, k, *factors) = falcon(side, dtype)
     _race(label, lambda: phases.rotate(q, k, token_dim=1), complex_recipe, q, k, *factors)
 
 
@@ -80,15 +85,16 @@ def _learned_golden_gate(batch, side):
     ours, others = step(lambda: rope(q, k, positions)), {"own": step(recipe), "compiled": step(peers.compiled(recipe))}
     for name, call in others.items():
         agree(name, call(), ours(), 1e-2)
-    race(f"learned Golden Gate with backward, {batch} x {side * side:,}, 12+12, 64", ours, others)
+    race(f"learned Golden Gate with backward, {batch} x {side * side:,}, 12+12, 64", ours, others | {"clone": None})
 
 
 def schemes():
-    heading("Schemes", "scheme, tokens, q+k heads, dim", "ropewalk", "usual code", "compiled")
+    heading("Schemes", "scheme, tokens, q+k heads, dim", "ropewalk", "usual code", "compiled", "`clone`")
     for side in (0, 16, 62):
         _mrope(side)
     _axial(36, 50)
-    for side in (0, 16, 62):
-        _falcon(side)
+    for dtype in (torch.float32, torch.bfloat16):
+        for side in (0, 16, 62):
+            _falcon(side, dtype)
     _learned_golden_gate(16, 14)
     _learned_golden_gate(2, 32)

@@ -1,6 +1,7 @@
 """Every private name of PyTorch's that ropewalk uses. tests/kernels/test_private_names.py pins them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -15,11 +16,12 @@ TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 increment_version = torch._C._increment_version
 
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+
 
 def matcher(example: torch.Tensor) -> Callable[[torch.Tensor], bool]:
     """Tests for the example's type, dispatch keys, device, dtype, shape, strides and requires_grad, in one C call."""
-    guards = torch._C._dynamo.guards.TensorGuards(example, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    return guards.check
+    return _TensorGuards(example, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 dispatch_keys = torch._C._dispatch_keys
@@ -29,8 +31,19 @@ _jit_tracing = torch._C._is_tracing
 
 
 def transform_active() -> bool:
-    """Whether vmap, torch.func, forward-mode autograd or torch.jit.trace is watching."""
+    """Whether vmap, torch.func, forward-mode autograd or torch.jit.trace is at work."""
     return _functorch_active() or forward_ad._current_level >= 0 or (not is_compiling() and _jit_tracing())
+
+
+def watched() -> bool:
+    """Whether a compiler, a dispatch mode or a transform needs to see each op. Spelt out, as every call asks."""
+    return (
+        is_compiling()
+        or dispatch_modes() > 0
+        or _functorch_active()
+        or forward_ad._current_level >= 0
+        or _jit_tracing()
+    )
 
 
 def _ordinary_keys(*backends: str) -> frozenset[int]:

@@ -54,7 +54,7 @@ def calls():
     yield "other lengths", lambda: [plain(*heads(tokens, 32, 8), at[:tokens]) for tokens in (1, 7, 16)]
     yield "float32 dense", lambda: plain(*(x.contiguous() for x in heads(48, 9, 3, dtype=torch.float32)), at)
     yield "float16 partial", lambda: rw.rope(80, rotary_dim=32)(*heads(48, 5, 5, dim=80, dtype=torch.float16), at)
-    yield "per head with gradient", lambda: falcon(heads(48, 16)[0], at).backward(heads(48, 16)[0])
+    yield "per head with gradient", lambda: falcon(*heads(48, 16, 16), at)[0].backward(heads(48, 16)[0])
     yield "odd", lambda: rw.rope(9, rotary_dim=6, rotary_offset=1)(heads(48, 3, dim=18)[0].double()[..., ::2], at)
     (q, k), phases = heads(48, 32, 8), plain.phases(at)
     shifted = torch.frombuffer(bytearray(q.nbytes + 2), dtype=q.dtype, offset=2).as_strided(q.shape, q.stride())

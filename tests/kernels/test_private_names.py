@@ -52,10 +52,9 @@ def test_the_keys_of_a_cuda_tensor():
     assert keys.remove(key.Python).remove(key.PythonTLSSnapshot).raw_repr() in private.ORDINARY_KEYS
 
 
-def test_dispatch_modes():
+def test_a_dispatch_mode_watches_but_does_not_transform():
     with FlopCounterMode(display=False):
-        assert private.dispatch_modes()
-    assert not private.dispatch_modes()
+        assert (private.dispatch_modes(), private.watched(), private.transform_active()) == (1, True, False)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -63,14 +62,14 @@ def test_transform_active():
     seen = []
 
     def look(x):
-        seen.append(private.transform_active())
+        seen.append((private.watched(), private.transform_active()))
         return x.sum()
 
     for call in (look, torch.vmap(look), torch.func.grad(look), lambda x: torch.jit.trace(look, x, check_trace=False)):
         call(torch.ones(2))
     with forward_ad.dual_level():
         look(torch.ones(2))
-    assert seen == [False, True, True, True, True]
+    assert seen == [(False, False), *[(True, True)] * 4]
 
 
 def test_backward_is_traced_with_tracing_tensors():

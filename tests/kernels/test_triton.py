@@ -75,7 +75,8 @@ def test_many_programs_and_a_batch_that_shares_them(backend, monkeypatch):
     monkeypatch.setattr(rotation, "_ENOUGH_PROGRAMS", 4)  # so that each sums several rows of the batch
     rope, positions = rw.Rotary(torch.randn(2, 64, 1, dtype=torch.float64), learnable=True), torch.randn(7)
     q, gradient = torch.randn(2, 3, 4, 7, 128)
-    definition, out = Definition(rope, positions, 4), rope(q, positions)
+    definition, (out, other) = Definition(rope, positions, 4), rope(q, gradient, positions)
+    assert_exact(other, definition.rotate(gradient))
     out.backward(gradient)
     assert_exact(out, definition.rotate(q))
     torch.testing.assert_close(

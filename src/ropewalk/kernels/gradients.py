@@ -28,7 +28,9 @@ def _gradients(ctx: Any, gradients: Sequence[Any]) -> tuple[Sequence[Tensor | No
     return of_tensors, _table_gradient(tensors[used], given, table, turn, backend) if given and tensors else None
 
 
-def _table_gradient(tensors: Sequence[Tensor], given: Sequence[Tensor], table: Tensor, turn: Turn, backend: str) -> Tensor:
+def _table_gradient(
+    tensors: Sequence[Tensor], given: Sequence[Tensor], table: Tensor, turn: Turn, backend: str
+) -> Tensor:
     if torch.is_grad_enabled() or not routing.is_eager(table, *tensors, *given):
         return reference.table_gradient(tensors, given, table, turn)  # which compilers fuse and autograd can follow
     total = table.new_zeros(table.shape)
@@ -65,7 +67,7 @@ class EagerRotate(torch.autograd.Function):
 
 
 # Function.apply first spends microseconds on torch.func's wrappers, which no plan accepts.
-eager_rotate = super(torch.autograd.Function, EagerRotate).apply  # type: ignore[misc]
+eager_rotate = super(torch.autograd.Function, EagerRotate).apply
 
 
 class EagerTable(torch.autograd.Function):
@@ -79,7 +81,7 @@ class EagerTable(torch.autograd.Function):
         return table
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         positions, frequencies, table = ctx.saved_tensors
         (cos, sin), (of_cos, of_sin) = (reference.split_pairs(each, ctx.adjacent) for each in (table, gradient))
         of_angles = torch.addcmul(of_sin * cos, of_cos, sin, value=-1).double()

@@ -33,14 +33,8 @@ class Plan(NamedTuple):
     differentiable: bool  # whether any of them, or the table, does
 
 
-class _Fit(NamedTuple):
-    """What a tensor must be like for a plan to be safe on it."""
-
-    matches: Callable[[Tensor], bool]
-    item: int
-    reach: int  # in bytes, from its first element
-
-
+# What a tensor must be like for a plan to be safe on it: a test of its layout, its item size, and its reach in bytes.
+_Fit = tuple[Callable[[Tensor], bool], int, int]
 _plans: dict[tuple[Any, ...], list[tuple[tuple[_Fit, ...], Any]]] = {}
 
 
@@ -96,7 +90,7 @@ def _recall(key: tuple[Any, ...], operands: Sequence[Tensor]) -> Any:
 def _keep(key: tuple[Any, ...], operands: Sequence[Tensor], plan: Any) -> Any:
     if len(_plans) >= _MOST_PLANS:
         _plans.clear()
-    fits = tuple(_Fit(matcher(x), x.element_size(), geometry.reach(x)) for x in operands)
+    fits = tuple((matcher(x), x.element_size(), geometry.reach(x)) for x in operands)
     _plans[key] = [(fits, plan), *_plans.get(key, [])[: _MOST_ALIKE - 1]]
     return plan
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_exporting
 
 from ropewalk._checks import one_of
-from ropewalk._torch_private import TRACING_TENSORS, dispatch_modes, transform_active
+from ropewalk._torch_private import TRACING_TENSORS, transform_active, watched
 from ropewalk.kernels import geometry, gradients, op, plans, reference
 from ropewalk.kernels.cpu import tables
 from ropewalk.kernels.geometry import Turn
@@ -44,7 +44,7 @@ def backend(name: str) -> Iterator[None]:
 
 def is_eager(*tensors: Tensor) -> bool:
     """Whether nothing is tracing or transforming the call, and these tensors' memory holds their values."""
-    return not (is_compiling() or dispatch_modes() or transform_active()) and all(map(plans.is_ordinary, tensors))
+    return not watched() and all(map(plans.is_ordinary, tensors))
 
 
 def _is_sharded(x: Tensor) -> bool:
@@ -75,14 +75,10 @@ def _op_applies(tensors: Sequence[Tensor]) -> bool:
 
 
 def rotate(
-    tensors: Sequence[Tensor],
-    table: Tensor,
-    turn: Turn,
-    in_place: bool = False,
-    chosen: str | None = None
+    tensors: Sequence[Tensor], table: Tensor, turn: Turn, in_place: bool = False, chosen: str | None = None
 ) -> tuple[Tensor, ...]:
     name = chosen or _forced.name or ("numba" if table.is_cpu else _ON_CUDA if table.is_cuda else "reference")
-    if name != "reference" and not (is_compiling() or dispatch_modes() or transform_active()):
+    if name != "reference" and not watched():
         plan = plans.find(name, tensors, table, turn, in_place)
         if plan and not (plan.differentiable and torch.is_grad_enabled()):
             return plan.launch(tensors, table)

@@ -30,6 +30,7 @@ def rotate(x: Tensor, table: Tensor, turn: Turn, locally: Callable[[Tensor, Tens
     of_x: list[Placement] = []
     of_table: list[Placement] = []
     of_gradient: list[Placement] = []
+    chosen: tuple[Placement, ...]
     head_shards = 1
     for placement, ranks in zip(x.placements, mesh.shape, strict=True):
         dim = table_dims.get(placement.dim) if type(placement) is Shard else None
@@ -44,7 +45,7 @@ def rotate(x: Tensor, table: Tensor, turn: Turn, locally: Callable[[Tensor, Tens
             placements.append(each)
     heads = table.shape[2]
     if heads % head_shards and heads != x.shape[head_dim]:  # a shard cuts through heads that share frequencies
-        whole = whole.unsqueeze(3).expand(-1, -1, -1, x.shape[head_dim] // heads, -1).flatten(2, 3)
+        whole = beside(whole.unsqueeze(3).expand(-1, -1, -1, x.shape[head_dim] // heads, -1).flatten(2, 3), x)
     local, local_table = _placed(x, of_x).to_local(), _placed(whole, of_table).to_local(grad_placements=of_gradient)
     # A rank without elements still joins the graph, as the others wait for its part of the table's gradient.
     out = locally(local, local_table.contiguous()) if local.numel() else local + local_table.sum().to(local.dtype)

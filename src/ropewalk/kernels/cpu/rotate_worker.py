@@ -147,7 +147,7 @@ class _Vectors:
 
 
 class _Words(_Vectors):
-    """bfloat16, two to a lane. Taking even and odd channels apart needs few shuffles, and rounding handles both at once."""
+    """bfloat16, two to a lane. Even and odd channels come apart with few shuffles, and are rounded together."""
 
     def load_both(self, address: ir.Value) -> list[ir.Value]:
         build, words = self.builder, self.read(address, _I32)

@@ -20,7 +20,7 @@ HUGE_PAGE = 1 << 21
 _library = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
 _parallel_for = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _library)).torch_parallel_for
 _BEGIN, _END = ctypes.c_int64(0), ctypes.c_int64(SHARES)
-_compiled = []  # owns the machine code whose addresses are handed out
+_compiled: list[object] = []  # owns the machine code whose addresses are handed out
 
 
 def _target() -> tuple[str, str, str]:

@@ -104,13 +104,19 @@ def rotate(
     k_batch: tl.int64, k_token: tl.int64, k_head: tl.int64, k_step,
     new_k_batch: tl.int64, new_k_token: tl.int64, new_k_head: tl.int64, new_k_step,
     table_batch: tl.int64, table_token: tl.int64, table_head: tl.int64,
+    IN_TURN: tl.constexpr,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, TABLE_HEADS: tl.constexpr, INVERSE: tl.constexpr,
     BEFORE: tl.constexpr, AFTER: tl.constexpr, KEPT_BLOCK: tl.constexpr,
     OFFSET: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr, ADJACENT: tl.constexpr,
     RUN: tl.constexpr, ROWS: tl.constexpr, ALIGN: tl.constexpr,
 ):
-    """The first `q_programs` programs turn q, and the rest k. BEFORE and AFTER count channels that are only copied."""
+    """The first `q_programs` programs turn q, and the rest k. BEFORE and AFTER count channels that are only copied.
+
+    Tensors of one size take programs IN_TURN instead, so that a table with heads is fetched from memory once.
+    """
     program, table_strides = tl.program_id(0), (table_batch, table_token, table_head)
+    if IN_TURN:
+        program = program // 2 + program % 2 * q_programs
     if program < q_programs:
         _rotate_rows(
             program, tokens, q, (q_batch, q_token, q_head, q_step),

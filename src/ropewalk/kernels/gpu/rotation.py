@@ -31,7 +31,18 @@ def prepare(tensors: Sequence[Tensor], table: Tensor, turn: Turn, in_place: bool
     )
     kept = (0, 0) if in_place else (turn.offset, turn.head_dim - turn.offset - width)
     heads = (q_heads or table_heads, k_heads or table_heads, table_heads)  # without heads there is no program to divide
-    numbers = (tokens, q_programs, *strides[:-1], *heads, turn.inverse, *kept, next_power_of_2(max(1, *kept)), *row)
+    in_turn = table_heads > 1 and not alone and q.shape == k.shape
+    numbers = (
+        tokens,
+        q_programs,
+        *strides[:-1],
+        in_turn,
+        *heads,
+        turn.inverse,
+        *kept,
+        next_power_of_2(max(1, *kept)),
+        *row,
+    )
     start = launcher.bind(
         programs.rotate, q_programs + (not alone) * k_programs, (*numbers, run, rows, align), q.device
     )
