@@ -1,14 +1,20 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: run test lint bench census
+.PHONY: run test oldest lint bench census
 
 run: .venv/ready
 	$(BIN)/ropewalk check $(MODEL)
 
 test: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST)
+
+# The model tests again, on the oldest transformers that pyproject.toml admits.
+oldest: .venv/ready
+	$(BIN)/pip install --quiet --upgrade --no-deps --no-compile --target .venv/oldest transformers==5.27.0
+	PYTHONPATH=.venv/oldest $(PYTEST) tests/hf -k 'not compile and not test_check'
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -32,5 +32,5 @@ def test_pairs_whose_members_follow_different_axes_stay_off_the_kernel():
 
 
 def test_a_family_with_nothing_to_patch_is_declined():
-    with pytest.raises(rw.UnsupportedModel, match="does not take token positions"):
+    with pytest.raises(rw.UnsupportedModel, match="makes no tables"):
         examine("dinov3_vit")

@@ -31,6 +31,17 @@ def test_a_text_request_after_generating_with_images(family):
 
 
 @EACH
+@pytest.mark.parametrize("reused", [False, True])
+def test_a_text_request_in_an_empty_cache_of_its_own(family, reused):
+    model, fresh, inputs = pair(family)
+    cache = model(**inputs).cache
+    cache.reset()
+    cache = cache if reused else type(cache)()
+    model(TEXT[:, :6], cache=cache)
+    assert_same(model(TEXT[:, 6:], cache=cache).logits, fresh(TEXT).logits[:, 6:])
+
+
+@EACH
 def test_a_request_goes_on_after_another_has_started(family):
     model, fresh, inputs = pair(family)
     token = torch.tensor([[11], [12]])

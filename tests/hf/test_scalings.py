@@ -193,6 +193,20 @@ def test_tables_copied_to_other_devices_need_a_length_past_the_original_one():
     assert_same(in_steps(model, IDS, [4] * 4), expected[1])
 
 
+def test_settings_that_the_model_was_built_without_are_reported():
+    model = scaled({"rope_type": "default", "partial_rotary_factor": 0.5})
+    model.config.rope_parameters |= {"rope_type": "linear", "factor": 2.0}
+    expected, notes = model(IDS).logits, rw.patch(model).notes
+    assert "without the config's linear scaling" in notes[0]
+    assert "partial_rotary_factor" in notes[1]
+    assert_same(model(IDS).logits, expected)
+
+
+def test_a_model_without_weights_needs_a_length():
+    with pytest.raises(rw.UnsupportedModel, match="pass length=n"):
+        rw.patch(scaled(LONGROPE).to("meta"))
+
+
 def test_phimoe_gets_its_long_factors():
     model = scaled(LONGROPE | {"short_mscale": 1.1, "long_mscale": 1.2}, "phimoe")
     assert frequencies(model, 9)[0] == pytest.approx(1)

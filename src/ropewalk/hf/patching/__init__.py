@@ -65,7 +65,7 @@ def _root(model: Any) -> Any:
 
 def _patch(model: Any, length_is_fixed: bool, changes: Changes) -> Report:
     report = Report()
-    found = rotary_parts.find_tables(model, report)
+    found = {} if alibi.uses_alibi(model) else rotary_parts.find_tables(model, report)  # Falcon has both, and uses one
     tables = [table for finding in found.values() for table in finding.tables.values()]
     # Under the original length, where stock's dynamic scalings forget earlier calls.
     tokens = min([16, *(getattr(table.scaling, "original_length", 17) - 1 for table in tables)])
@@ -76,7 +76,7 @@ def _patch(model: Any, length_is_fixed: bool, changes: Changes) -> Report:
     before = _baseline(model, tokens)
 
     rotary_parts.install_tables({m: each for m, each in found.items() if m not in faulty}, changes, report)
-    callers = rotary_parts.install_rotations(model, changes, report)
+    callers = rotary_parts.install_rotations(model, changes, report) if found else []
     alibi.install(model, changes, report)
     if not report.patched:
         reasons = "".join(f"; {part}: {why}" for part, why in report.left.items())

@@ -52,6 +52,8 @@ def find_rotations(model: Any) -> list[CachedRotation | None]:
         here, there = (getattr(find_cache(*output.values()) or Cache([]), "layers") for output in outputs)  # noqa: B009
     except Exception as error:
         raise UnsupportedModel(f"its decoder does not fill a plain cache from token ids alone ({error})") from error
+    if any(each.is_meta for each in _tensors([vars(layer) for layer in here])):
+        raise UnsupportedModel("it has no weights yet, so its cache cannot be probed")
     return [_find_rotation(n, vars(a), vars(b), tables, step) for n, (a, b) in enumerate(zip(here, there, strict=True))]
 
 

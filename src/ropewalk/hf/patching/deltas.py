@@ -27,11 +27,12 @@ def _keeper(model: nn.Module) -> Any:
     return next((each for each in (model, *model.children()) if "rope_deltas" in vars(each)), None)
 
 
-def _restore(keeper: Any, cache: Any) -> None:
-    if cache is None:
+def _restore(keeper: Any, cache: Any, positions_given: bool = False) -> None:
+    # Asking a static cache its length reads the device, which stock does too unless positions are given.
+    if cache is None or not (positions_given or cache.get_seq_length()):
         keeper.rope_deltas = None
     else:
-        keeper.rope_deltas = cache.__dict__.get("_ropewalk_deltas", keeper.rope_deltas)
+        keeper.rope_deltas = getattr(cache, "_ropewalk_deltas", None if positions_given else keeper.rope_deltas)
 
 
 def _forward(cls: Any) -> dict[str, Callable[..., Any]]:
@@ -41,7 +42,7 @@ def _forward(cls: Any) -> dict[str, Callable[..., Any]]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         cache = find_cache(*args, *kwargs.values())
         if not self._ropewalk_generating:  # or `generate` has just worked them out
-            _restore(self, cache)
+            _restore(self, cache, kwargs.get("position_ids") is not None)
         self._ropewalk_generating = False
         output = stock(self, *args, **kwargs)
         cache = find_cache(cache, *(output.values() if isinstance(output, dict) else output))

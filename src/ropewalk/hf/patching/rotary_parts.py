@@ -30,7 +30,7 @@ def find_tables(model: nn.Module, report: Report) -> dict[nn.Module, Finding]:
                 found[module] = finding
             elif _SOUNDS_ROTARY.search(name):
                 learned = next(module.parameters(), None) is not None
-                report.left[name] = "it has learned weights" if learned else "it does not take token positions"
+                report.left[name] = "it has learned weights" if learned else "it makes no tables from token positions"
         except UnsupportedModel as reason:
             report.left[name] = str(reason)
         for child in module.children():
@@ -49,8 +49,8 @@ def install_tables(found: Mapping[nn.Module, Finding], changes: Changes, report:
         described = {layer_type: table for (layer_type, _), table in reversed(tables.items())}
         lines = [f"{table} in {layer_type}" if layer_type else str(table) for layer_type, table in described.items()]
         report.patched[type(module).__name__] = "; ".join(lines)
-        for fault in finding.faults:
-            report.note(fault)
+        for note in (*finding.faults, *finding.ignored):
+            report.note(note)
 
 
 def install_rotations(model: nn.Module, changes: Changes, report: Report) -> list[nn.Module]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ropewalk._errors import UnsupportedModel
-from ropewalk.hf.configs.scaling import read_scaling
+from ropewalk.hf.configs.scaling import read_scaling, scaling_type
 from ropewalk.hf.patching.tables import Form, Key, Table, ladder
 from ropewalk.kernels.reference import split_pairs
 from ropewalk.rotary.scalings import Scaling, YaRN
@@ -21,6 +21,7 @@ _ROWS, _TOKENS = 5, 7  # sizes that no count of axes has
 class Finding(NamedTuple):
     tables: dict[Key, Table]
     faults: list[str]  # of the stock module, which the tables do not share
+    ignored: list[str]  # settings that the module was built without, and its weights may have been trained without
 
 
 class _Call(NamedTuple):
@@ -61,7 +62,7 @@ def may_give_tables(module: nn.Module) -> bool:
 def probe(module: nn.Module, config: Any) -> Finding | None:
     """None for a module that gives no cosines and sines; UnsupportedModel for one that the config does not explain."""
     subject, rounded = _pristine(module, config)
-    finding = Finding({}, ["a cast had rounded the frequencies; they are now the config's"] * rounded)
+    finding = Finding({}, ["a cast had rounded the frequencies; they are now the config's"] * rounded, [])
     blocks = getattr(config, "rope_parameters", None) or {}
     typed = len(inspect.signature(type(module).forward).parameters) == 4
     layer_types = [name for name, block in blocks.items() if isinstance(block, dict)] if typed else []
@@ -78,6 +79,7 @@ def probe(module: nn.Module, config: Any) -> Finding | None:
                 block = blocks[layer_type] if layer_type else blocks
                 table = _explain(found, call, block, subject, config, finding.faults)
                 _verify(stock, call, table, config, finding.faults)
+                finding.ignored.extend(_ignored(table.exact, block, module, config))
                 finding.tables[call.key(layer_type)] = replace(table.exact, layer_type=layer_type)
             if measured:
                 break
@@ -162,6 +164,15 @@ def _explain(
                 table = Table(theta, as_stock, size, rungs, axes, call.axes, call.axes_first, measured.form)
                 return _Explained(table, replace(table, scaling=exact))
     raise UnsupportedModel(f"its frequencies are not those of its config (base {theta:g}, scaling {scaling})")
+
+
+def _ignored(table: Table, block: dict[str, Any], module: nn.Module, config: Any) -> Iterator[str]:
+    name, kind = type(module).__name__, scaling_type(block)
+    if table.scaling is None and kind not in ("default", "mrope", "axial"):
+        yield f"{name} was built without the config's {kind} scaling, and stays so"
+    narrowed = (block.get("partial_rotary_factor") or 1) < 1 and kind != "proportional"
+    if narrowed and 2 * len(table.rungs) == config.to_dict().get("head_dim"):
+        yield f"{name} rotates whole heads despite the config's partial_rotary_factor, and still does"
 
 
 def _readings(scaling: Scaling | None, module: Any) -> Iterator[tuple[Scaling | None, Scaling | None]]:
