@@ -20,7 +20,10 @@ _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 
 
 def matcher(example: torch.Tensor) -> Callable[[torch.Tensor], bool]:
-    """Tests for the example's type, dispatch keys, device, dtype, shape, strides and requires_grad, in one C call."""
+    """Tests for the example's type, dispatch keys, device, dtype, shape, strides and requires_grad, in one C call.
+
+    Give it no nested or sparse tensor: one without strides aborts the process.
+    """
     return _TensorGuards(example, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 

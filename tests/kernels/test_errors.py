@@ -42,11 +42,17 @@ def test_bad_arguments(backend, method, arguments, token_dim, error, words):
         call(*arguments(), token_dim=token_dim)
 
 
+@pytest.mark.filterwarnings("ignore:.*(prototype stage|beta state)")
 def test_a_good_call_does_not_excuse_a_bad_one(backend):
     phases = rw.rope(8).phases(torch.arange(3))
     phases.rotate(ones(), ones())
     with pytest.raises(ValueError, match="k has shape"):
         phases.rotate(ones(), ones()[:, :, :2])  # the same strides and storage
+    nested = [torch.nested.as_nested_tensor(list(ones()), layout=layout) for layout in (torch.strided, torch.jagged)]
+    for without_strides in (*nested, ones().to_sparse_csr()):
+        for arguments in ((ones(), without_strides), (without_strides, ones())):
+            with pytest.raises(TypeError, match="is sparse or nested"):
+                phases.rotate(*arguments)
 
 
 def test_in_place_refuses_elements_that_are_reachable_twice(backend):

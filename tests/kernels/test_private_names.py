@@ -28,7 +28,7 @@ def test_matcher_tells_apart_all_that_a_plan_depends_on():
     matches, values = private.matcher(x), torch.complex(x, x)
     assert all(map(matches, (x, torch.zeros(5, 6)[1:, 1::2], values.imag)))
     shapes = (x[:3], x[:, :2], x[None], x.contiguous(), x.as_strided((4, 3), (6, 1)))
-    kinds = (x.view(torch.int32), torch.empty_strided((4, 3), (6, 2), device="meta"), values.conj().imag, x.to_sparse())
+    kinds = (x.view(torch.int32), torch.empty_strided((4, 3), (6, 2), device="meta"), values.conj().imag)
     assert not any(map(matches, (*shapes, *kinds, x.detach().requires_grad_(), torch.nn.Parameter(x, False))))
 
 

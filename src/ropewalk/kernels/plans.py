@@ -80,7 +80,9 @@ def _checked_kernel(backend: str, tensors: Sequence[Tensor], table: Tensor, turn
 def _recall(key: tuple[Any, ...], operands: Sequence[Tensor]) -> Any:
     for fits, plan in _plans.get(key, ()):
         for x, (matches, item, reach) in zip(operands, fits):  # noqa: B905, as the key holds their number
-            if not matches(x) or (reach and x.storage_offset() * item + reach > x.untyped_storage().nbytes()):
+            if x.is_nested or x.layout is not torch.strided or not matches(x):
+                break
+            if reach and x.storage_offset() * item + reach > x.untyped_storage().nbytes():
                 break
         else:
             return plan
