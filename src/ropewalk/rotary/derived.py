@@ -19,7 +19,7 @@ class Fixed(Rotary):
     def __init__(
         self, frequencies: Tensor, head_dim: int, pairing: str, amplitude: float = 1.0, rotary_offset: int = 0
     ) -> None:
-        nn.Module.__init__(self)
+        super(Rotary, self).__init__()  # torch.compile cannot trace nn.Module.__init__(self)
         self._describe(frequencies.shape, head_dim, pairing, amplitude, rotary_offset)
         self._values = frequencies
         self._on_cpu = frequencies.reshape(self.heads, self.pairs, self.axes).mT.contiguous()
@@ -146,7 +146,7 @@ class Concat(Rotary):
         return turns.Rates(*map(self._join, self.a._rates(device), self.b._rates(device)))
 
     def _join(self, first: Tensor, second: Tensor) -> Tensor:
-        joined = first.new_zeros(self.heads, self.axes, self.pairs)
-        joined[:, : self.a.axes, : self.a.pairs] = first
-        joined[:, self.a.axes :, self.a.pairs :] = second
-        return joined
+        first, second = routing.alike(first, second)
+        first = torch.cat((first, first.new_zeros(len(first), self.b.axes, self.a.pairs)), 1)
+        second = torch.cat((second.new_zeros(len(second), self.a.axes, self.b.pairs), second), 1)
+        return torch.cat((first.expand(self.heads, -1, -1), second.expand(self.heads, -1, -1)), 2)
