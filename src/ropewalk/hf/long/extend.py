@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -101,37 +101,41 @@ def _extend(root: Any, wanted: _Extension) -> Report:
 
 def _extend_rotary(root: Any, wanted: _Extension, changes: Changes) -> str:
     length, method, trained, _ = wanted
-    decoder = find_decoder(root)
+    decoder = _decoder(root)
     _own_configs(root, changes)
     holders = [module for module in decoder.modules() if "ropewalk_tables" in vars(module)]
     if not holders:
         raise UnsupportedModel(f"the decoder of {type(root).__name__} has no rotary positions that patch can reach")
     if method == "grouped":
         for module in holders:  # or its frequencies would start to change just where grouping does
-            tables = module.ropewalk_tables
-            dynamic = {key: table for key, table in tables.items() if isinstance(table.scaling, DynamicNTK)}
+            own = module.ropewalk_tables
+            dynamic = {key: table for key, table in own.items() if isinstance(table.scaling, DynamicNTK)}
             fixed = {key: replace(table, length=table.length or trained) for key, table in dynamic.items()}
-            changes.set(module, "ropewalk_tables", tables | fixed)
-        tables = [table for module in holders for table in module.ropewalk_tables.values()]
+            changes.set(module, "ropewalk_tables", own | fixed)
+    else:
+        rescaling.install(decoder, method, trained, length, changes)
+    tables = [table for module in holders for table in module.ropewalk_tables.values()]
+    for module in () if any(table.follows_length for table in tables) else decoder.modules():
+        if "ropewalk_cached" in vars(module):  # cached keys no longer need turning to new frequencies
+            changes.set(module, "ropewalk_cached", [])
+    done = f"frequencies rescaled by {method}, factor {length / trained:g}"
+    if method == "grouped":
         layers = grouping.install(decoder, tables, trained, length, changes)
         done = f"keys over {Grouping(trained).window:,} tokens back are grouped in {layers} layers"
         for module in root.modules() if layers else ():
             if isinstance(module, PreTrainedModel) and decoder in module.modules():
                 changes.override(module, _unsaveable)
-    else:
-        rescaling.install(decoder, method, trained, length, changes)
-        done = f"frequencies rescaled by {method}, factor {length / trained:g}"
     decoder.config.max_position_embeddings = length
     changes.set(decoder, "ropewalk_length", length)
     changes.override(decoder, limits.checked_forward)
     return done
 
 
-def find_decoder(root: Any) -> Any:
-    decoder = root.get_decoder()
-    if root.config.is_encoder_decoder or not isinstance(decoder, PreTrainedModel):
+def _decoder(root: Any) -> Any:
+    if root.config.is_encoder_decoder:
         raise UnsupportedModel(f"{type(root).__name__} is not a decoder-only language model")
-    return decoder
+    decoder = root.get_decoder()
+    return decoder if isinstance(decoder, PreTrainedModel) else root.base_model  # some call their head `decoder`
 
 
 def _own_configs(root: Any, changes: Changes) -> None:
@@ -143,7 +147,9 @@ def _own_configs(root: Any, changes: Changes) -> None:
 
 
 def _unsaveable(cls: Any) -> dict[str, Callable[..., Any]]:
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_changed(self):  # built by `type(model)(config)`
+            return cls.save_pretrained(self, *args, **kwargs)
         raise ValueError(
             "stock transformers would load this model without its grouped attention; call rw.unpatch(model) before"
             " saving and rw.extend after loading, or extend with method='yarn', which a config can hold"

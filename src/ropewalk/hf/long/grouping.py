@@ -65,10 +65,11 @@ def install(decoder: Any, tables: list[Table], trained: int, length: int, change
         raise UnsupportedModel(_other_implementation(decoder.config))
     shared, step = (
         Shared(trained),
-        min([100, *(getattr(table.scaling, "original_length", 101) - 1 for table in tables)]),
+        min([100, *(getattr(table.scaling, "original_length", 102) - 2 for table in tables)]),
     )
     changes.set(decoder, "ropewalk_grouped", shared)
-    here, there, several = _watch(decoder, shared, [0], [step], list(range(min(8, trained))))
+    # Not from position 0, which resets a recurrent layer.
+    here, there, several = _watch(decoder, shared, [1], [1 + step], list(range(min(8, trained))))
     if not several:
         raise UnsupportedModel("its attention does not go through transformers' AttentionInterface")
     attentions: dict[CachedRotation, GroupedAttention] = {}

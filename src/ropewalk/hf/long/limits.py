@@ -20,7 +20,7 @@ def checked_forward(cls: Any) -> dict[str, Callable[..., Any]]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         tokens = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
-        if tokens is not None:
+        if tokens is not None and "ropewalk_length" in vars(self):  # `type(model)(config)` builds one without
             cache, grouped = find_cache(*given.values()), getattr(self, "ropewalk_grouped", None)
             past = 0 if cache is None else cache.get_seq_length()
             # A compiled graph is broken only if the check could fail. A static cache holds no more than its size.
@@ -37,6 +37,8 @@ def checked_forward(cls: Any) -> dict[str, Callable[..., Any]]:
 def _check(decoder: Any, new: int, past: Any, mask: Any, positions: Tensor | None) -> None:
     length, grouped = decoder.ropewalk_length, getattr(decoder, "ropewalk_grouped", None)
     past, padded = int(past), isinstance(mask, Tensor) and mask.dim() == 2
+    if past + new == 1:  # a lone token is at no distance from anything
+        return
     if grouped is not None:
         grouped.masks.clear()  # the caller may have written to one
     if positions is not None:

@@ -59,7 +59,7 @@ class Measurement:
         self.trained = read_trained_length(model) if trained_length is None else whole("trained_length", trained_length)
         methods = self._methods(methods)
         sample = prefill(model, torch.tensor([tokenizer("A few words", add_special_tokens=False)["input_ids"]])).cache
-        memory.check_fits(model, sample, length, CHUNK)
+        memory.check_fits(model, sample, length, min(self.trained, length), CHUNK)
         self.reread = reread or not passkeys.takes_imprints(sample)
         self.ids = _encode(tokenizer, text, length)
         self.has_start_token = int(self.ids[0, 0]) == tokenizer.bos_token_id

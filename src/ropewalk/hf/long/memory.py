@@ -12,8 +12,8 @@ from ropewalk.hf.alibi import uses_alibi
 _CGROUPS = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"))
 
 
-def check_fits(model: Any, cache: Any, length: int, chunk: int) -> None:
-    """`cache` holds a few tokens, which show what each one costs."""
+def check_fits(model: Any, cache: Any, length: int, window: int, chunk: int) -> None:
+    """`cache` holds a few tokens, which show what each one costs. A second cache, of `window` tokens, must fit too."""
     config, sizes = model.config.get_text_config(decoder=True), [0]
     for layer in cache.layers:
         if getattr(layer, "keys", None) is not None and layer.keys.dim() == 4:
@@ -22,7 +22,7 @@ def check_fits(model: Any, cache: Any, length: int, chunk: int) -> None:
     heads = getattr(config, "num_attention_heads", 1)
     # One layer's copies, a chunk's mask or else its scores, and its logits.
     scores = 3 * heads if config._attn_implementation == "eager" and not uses_alibi(model) else 2
-    needed = sum(sizes) + 6 * max(sizes) + 4 * chunk * (scores * length + 3 * config.vocab_size)
+    needed = sum(sizes) * (1 + window / length) + 6 * max(sizes) + 4 * chunk * (scores * length + 3 * config.vocab_size)
     free = free_memory(model.device)
     if free is not None and needed > free:
         raise MemoryError(

@@ -69,7 +69,7 @@ class Progress(tqdm):
         super().__init__(total=1, disable=not shown, bar_format=form, smoothing=0.02, miniters=0, mininterval=1)
 
     def work(self, start: int, stop: int) -> int:
-        return round((stop - start) * (1 + (start + stop) / 2 / self._crossover))
+        return stop - start + round(stop**2 / 2 / self._crossover) - round(start**2 / 2 / self._crossover)
 
     def expect(self, work: int) -> None:
         """Set how much is left."""

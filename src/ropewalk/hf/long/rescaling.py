@@ -22,84 +22,69 @@ def install(decoder: Any, method: str, trained: int, length: int, changes: Chang
     blocks = getattr(config, "rope_parameters", None)
     if not blocks:
         raise UnsupportedModel(f"its config has no rope_parameters to hold method={method!r}; use method='grouped'")
-    holders = [module for module in decoder.modules() if "ropewalk_tables" in vars(module)]
-    tables = {table.layer_type: table for module in holders for table in module.ropewalk_tables.values()}
-    rescaled = {}
-    for layer_type, table in tables.items():
-        if layer_type not in _LOCAL_LAYERS:
-            block = blocks[layer_type] if layer_type else blocks
-            _rewrite(block, config, table, method, trained, length / trained)
-            rescaled[layer_type] = block["rope_theta"], read_scaling(block, config.to_dict())
+    holders = {name: module for name, module in decoder.named_modules() if "ropewalk_tables" in vars(module)}
+    tables = {table.layer_type: table for module in holders.values() for table in module.ropewalk_tables.values()}
+    stretches = {
+        layer_type: _rewrite(blocks.get(layer_type, blocks), config, table, method, trained, length / trained)
+        for layer_type, table in tables.items()
+        if layer_type not in _LOCAL_LAYERS
+    }
     if method == "yarn" and getattr(config, "head_dim", 0) is None:  # where transformers' YaRN would fail
         config.head_dim = config.hidden_size // config.num_attention_heads
-    saved = _reloaded(config, method)
-    for module in holders:
-        new = dict(module.ropewalk_tables)
-        for key, table in new.items():
-            if table.layer_type in rescaled:
-                theta, scaling = rescaled[table.layer_type]
-                new[key] = replace(table, theta=theta, scaling=scaling, length=None)
-                _check_stock_agrees(module, saved, new[key], method)
-        changes.set(module, "ropewalk_tables", new)
-    if None in rescaled:
-        before, after = (each.score_scale if each else 1 for each in (tables[None].scaling, rescaled[None][1]))
-        for module in decoder.modules() if after != before else ():
-            if hasattr(module, "kv_lora_rank") and hasattr(module, "scaling"):
-                changes.set(module, "scaling", module.scaling * after / before)
+    try:
+        scalings = {kind: read_scaling(blocks.get(kind, blocks), config.to_dict()) for kind in stretches}
+        with torch.device("meta"):
+            saved = _stock_class(decoder)(type(config).from_dict(config.to_dict()))
+        for name, module in holders.items():
+            new = dict(module.ropewalk_tables)
+            for key, table in new.items():
+                if (kind := table.layer_type) in stretches:
+                    new[key] = replace(table, theta=table.theta * stretches[kind], scaling=scalings[kind], length=None)
+                    _assert_same(saved.get_submodule(name), new[key])
+            changes.set(module, "ropewalk_tables", new)
+    except Exception as error:  # each family refuses in its own way
+        raise UnsupportedModel(
+            f"transformers would not reproduce method={method!r} from a {config.model_type} config;"
+            " use method='grouped'"
+        ) from error
+    for name, module in saved.named_modules():
+        if hasattr(module, "kv_lora_rank") and hasattr(module, "scaling"):  # latent attention's follows YaRN's factor
+            changes.set(decoder.get_submodule(name), "scaling", module.scaling)
 
 
-def _rewrite(block: dict[str, Any], config: Any, table: Table, method: str, trained: int, factor: float) -> None:
-    kind = scaling_type(block)
+def _rewrite(block: dict[str, Any], config: Any, table: Table, method: str, trained: int, factor: float) -> float:
+    """Return the factor on the base."""
+    kind, scaling = scaling_type(block), table.scaling
     if kind not in (*_UNSCALED, *_BUILDS_ON[method]):
         raise UnsupportedModel(f"a config cannot hold method={method!r} on top of {kind!r}; use method='grouped'")
-    block.pop("type", None)
-    block["rope_theta"] = table.theta
+    slowing, earlier = factor if method == "ntk" else 1.0, getattr(scaling, "factor", 1.0)
     if kind in _UNSCALED:
-        block["rope_type"] = kind = "default"
+        slowing *= block.pop("alpha", None) or 1.0  # Hunyuan's fixed change of base
+        kind, earlier = "default", 1.0
         block.pop("factor", None)
-        if block.pop("alpha", None):  # Hunyuan's fixed change of base
-            block["rope_theta"] *= _base_stretch(table, table.scaling.factor)  # type: ignore[union-attr]
-    if method == "ntk":
-        block["rope_type"] = kind
-        block["rope_theta"] *= _base_stretch(table, factor)
-    elif kind == "default":
-        block.update(rope_type=method, factor=factor)
-        if method == "yarn":
-            block["original_max_position_embeddings"] = trained
-            if getattr(config, "original_max_position_embeddings", None):  # which would win over the block's
-                config.original_max_position_embeddings = trained
-    else:
-        scaling: Any = table.scaling
-        block.update(rope_type=kind, factor=scaling.factor * factor)
-        if kind == "yarn":
-            block["original_max_position_embeddings"] = scaling.original_length
+    if method == "yarn":
+        original = trained if kind == "default" else getattr(scaling, "original_length", trained)
+        block["original_max_position_embeddings"] = original
+        if getattr(config, "original_max_position_embeddings", None):  # which would win over the block's
+            config.original_max_position_embeddings = original
+    if method != "ntk":
+        kind, block["factor"] = method if kind == "default" else kind, earlier * factor
+    stretch = slowing ** (table.ladder / max(table.ladder - 1, 1))
+    block.pop("type", None)
+    block.update(rope_type=kind, rope_theta=block.get("rope_theta", table.theta) * stretch)
+    return stretch
 
 
-def _base_stretch(table: Table, factor: float) -> float:
-    return factor ** (table.ladder / max(table.ladder - 1, 1))
+def _stock_class(module: Any) -> Any:
+    """Beneath the subclasses of the same name that patching adds."""
+    return [cls for cls in type(module).__mro__ if cls.__name__ == type(module).__name__][-1]
 
 
-def _reloaded(config: Any, method: str) -> Any:
-    try:
-        saved = type(config).from_dict(config.to_dict())
-    except Exception as error:  # each family validates in its own way
-        raise _not_in_stock(config, method) from error
-    return saved
-
-
-def _check_stock_agrees(module: Any, config: Any, table: Table, method: str) -> None:
-    """A stock module built from the saved config must give the same tables."""
-    stock_class = next(cls for cls in type(module).__mro__ if cls.__base__.__name__ != cls.__name__)  # type: ignore[union-attr]
+def _assert_same(stock: Any, table: Table) -> None:
+    """`stock` is a rotary module on the meta device."""
     like, positions = torch.zeros(1, device="cpu"), torch.arange(0, 300, 20, device="cpu")[None]
     if table.axes_first:
         positions = positions.expand(table.axes, -1, -1)
-    try:
-        with torch.device("cpu"):
-            theirs = stock_class(config)(like, positions, *[table.layer_type] * bool(table.layer_type))
-        torch.testing.assert_close(table(like, positions), theirs, rtol=0, atol=2e-4)
-    except Exception as error:
-        raise _not_in_stock(config, method) from error
-
-
-def _not_in_stock(config: Any, method: str) -> UnsupportedModel:
-    return UnsupportedModel(f"transformers cannot load {config.model_type} with method={method!r}; use 'grouped'")
+    with torch.device("cpu"):
+        theirs = type(stock)(stock.config)(like, positions, *[table.layer_type] * bool(table.layer_type))
+    torch.testing.assert_close(table(like, positions), theirs, rtol=0, atol=2e-4)
