@@ -19,7 +19,7 @@ SECTIONS = {
     "mlx": "mlx",
     "gpu": "gpu",
 }
-SLOW_SECTIONS = {"alibi_million": "alibi", "extension": "extension"}
+SLOW_SECTIONS = {"alibi_million": "alibi", "extension": "extension", "perception": "perception"}
 MODULES = SECTIONS | SLOW_SECTIONS
 
 parser = argparse.ArgumentParser(prog="python -m bench")
