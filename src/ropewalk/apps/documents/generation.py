@@ -1,0 +1,79 @@
+"""Greedy decoding after a prefix whose cache can serve any number of questions."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+from ropewalk import hf
+
+
+class Prefix:
+    """Tokens that the model has read, with room for `room` more."""
+
+    def __init__(self, model: Any, ids: list[int], room: int, progress: bool = False) -> None:
+        self._model = model
+        self._cache = hf.prefill(model, torch.tensor([ids]), progress=progress).cache
+        for index, layer in enumerate(getattr(self._cache, "layers", ())):
+            if type(layer) is DynamicLayer and layer.keys is not None:
+                self._cache.layers[index] = _RoomyLayer(layer, room)
+
+    def continue_from(self, ids: list[int]) -> Iterator[int]:
+        """The likeliest next token after the prefix and `ids`, without end. The prefix stays as it is."""
+        # Sliding and recurrent layers cannot be cropped afterwards, so they are copied; they are small.
+        layers = getattr(self._cache, "layers", ())
+        cache = copy.deepcopy(self._cache, {id(each): copy.copy(each) for each in layers if type(each) is _RoomyLayer})
+        while True:
+            cache, logits = hf.prefill(self._model, torch.tensor([ids]), cache=cache)
+            ids = [int(logits.argmax())]
+            yield ids[0]
+
+
+class _RoomyLayer(DynamicLayer):
+    """Writes new tokens into spare room, where DynamicLayer would copy the whole document for each."""
+
+    def __init__(self, filled: DynamicLayer, room: int) -> None:
+        vars(self).update(vars(filled))
+        self._room = room
+        self._reserve(0)
+
+    def _reserve(self, new: int) -> None:
+        held: tuple[Tensor, Tensor] = self.keys, self.values
+        self._stores = [torch.nn.functional.pad(tensor, (0, 0, 0, new + self._room)) for tensor in held]
+        self._show(held[0].shape[2])
+
+    def _show(self, length: int) -> None:
+        self.keys, self.values = (store[:, :, :length] for store in self._stores)
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        start, new = self.keys.shape[2], key_states.shape[2]
+        if start + new > self._stores[0].shape[2]:
+            self._reserve(new)
+        for store, states in zip(self._stores, (key_states, value_states), strict=True):
+            store[:, :, start : start + new] = states
+        self._show(start + new)
+        return self.keys, self.values
+
+
+def write_answer(
+    tokens: Iterator[int], tokenizer: Any, ends: set[int], most: int, one_line: bool, on_text: Callable[[str], object]
+) -> tuple[str, bool]:
+    """The text, and whether the model ended it. `on_text` gets pieces that join to it, each as soon as it is certain."""
+    ids: list[int] = []
+    text, sent, has_ended = "", 0, False
+    while len(ids) < most and not has_ended:
+        token = next(tokens)
+        if has_ended := token in ends:
+            break
+        ids.append(token)
+        text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).lstrip()
+        if has_ended := one_line and "\n" in text:
+            text = text.partition("\n")[0]
+        text = text.rstrip("\ufffd").rstrip()  # a character may be spread over several tokens
+        if text[sent:]:
+            on_text(text[sent:])
+            sent = len(text)
+    return text, has_ended

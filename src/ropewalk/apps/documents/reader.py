@@ -1,0 +1,184 @@
+"""`Reader`: a model and documents, ready for questions."""
+
+import json
+import os
+from bisect import bisect
+from collections.abc import Callable, Iterable
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import Any
+
+import ropewalk as rw
+from ropewalk import hf
+from ropewalk._checks import whole
+from ropewalk.apps.documents.generation import Prefix, write_answer
+from ropewalk.apps.documents.library import SOURCES, Documents, Files, Found, Source, take_turns
+from ropewalk.apps.documents.passages import write_out
+from ropewalk.apps.documents.prompts import Prompts
+from ropewalk.hf.long.extend import read_trained_length
+
+PASSAGE_TOKENS = 512
+ANSWER_TOKENS = 256
+_QUESTION_TOKENS = 128  # room kept in the cache; a longer question costs one copy of it
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How much of the documents the model was given."""
+
+    passages: int
+    of_passages: int
+    tokens: int
+    share: float  # of the characters
+
+    def __str__(self) -> str:
+        if self.passages == self.of_passages:
+            return f"Read everything: {self.tokens:,} tokens."
+        share = f"{self.share:.1%}" if self.share >= 0.001 else "under 0.1%"
+        return f"Read {self.passages:,} of {self.of_passages:,} passages: {self.tokens:,} tokens, {share} of the text."
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    answer: str
+    sources: list[Source]  # best first
+    read: Reading
+    notes: list[str]  # what was left out, cut short or not found
+
+    def to_json(self, *, ensure_ascii: bool = False) -> str:
+        """On one line."""
+        line = json.dumps(asdict(self), ensure_ascii=ensure_ascii)
+        return line.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
+
+
+class Reader:
+    """Answers questions about `files`, one at a time and each on its own.
+
+    Args:
+        model: a hub id, a folder, or a `(model, tokenizer)` pair as `ropewalk.hf.load` returns.
+        files: a file or folder, several, or `Documents`.
+        context: the most tokens that the model is to hold, the answer's included; by default its trained length.
+            More than that calls `rw.extend` on it. Documents that fit are read whole, once.
+        passage_tokens: how many tokens of search results it reads when they do not; never fewer than three passages.
+            Parts that a question names may fill the context.
+        answer_tokens: where an answer is stopped; by default 256, or a quarter of a short context.
+        device, dtype: as for `ropewalk.hf.load`.
+        progress: show bars on standard error.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | tuple[Any, Any],
+        files: Files | Documents,
+        *,
+        context: int | None = None,
+        passage_tokens: int = PASSAGE_TOKENS,
+        answer_tokens: int | None = None,
+        device: str | None = None,
+        dtype: str | None = None,
+        progress: bool = False,
+    ) -> None:
+        context = None if context is None else whole("context", context)
+        self.passage_tokens, self._progress = whole("passage_tokens", passage_tokens), progress
+        self.documents = files if isinstance(files, Documents) else Documents(files, progress=progress)
+        self._model, self._tokenizer = _load(model, device, dtype)
+        self.context = _set_context(self._model, context)
+        if answer_tokens is None:
+            answer_tokens = max(min(ANSWER_TOKENS, self.context // 4), 1)
+        self.answer_tokens = whole("answer_tokens", answer_tokens)
+        self._prompts = Prompts(self._tokenizer)
+        stated = self._model.generation_config.eos_token_id
+        self._ends = {*(stated if isinstance(stated, list) else [stated]), self._tokenizer.eos_token_id}
+        self._everything = self._encode(range(len(self.documents.passages)), self.context)
+        self._prefix: tuple[list[int], Prefix] | None = None
+
+    def ask(self, question: str, *, on_text: Callable[[str], object] | None = None) -> Answer:
+        """`on_text` gets the answer piece by piece, as it is written."""
+        found, passages = self.documents.find(question), self.documents.passages
+        notes, closing = [*self.documents.notes, *found.notes], self._prompts.closing(question)
+        room = self.context - len(self._prompts.opening) - len(closing) - self.answer_tokens
+        if len(self._everything) <= room:
+            chosen, ids = list(range(len(passages))), self._everything
+        else:
+            chosen, ids = self._choose(found, room, notes)
+        if self._prefix is None or self._prefix[0] != ids:
+            self._prefix = None  # frees its cache first
+            spare = self.answer_tokens + _QUESTION_TOKENS
+            self._prefix = ids, Prefix(self._model, self._prompts.opening + ids, spare, self._progress)
+        tokens, one_line = self._prefix[1].continue_from(closing), not self._prompts.is_chat
+        text, has_ended = write_answer(
+            tokens, self._tokenizer, self._ends, self.answer_tokens, one_line, on_text or len
+        )
+        if not has_ended:
+            notes.append(f"the answer was stopped at {self.answer_tokens} tokens; --answer-tokens allows more")
+        share = sum(len(passages[index].text) for index in chosen) / sum(len(passage.text) for passage in passages)
+        sources = self.documents.cite(found, among=chosen, answer=text)
+        return Answer(question, text, sources, Reading(len(chosen), len(passages), len(ids), share), notes)
+
+    def _encode(self, indices: Iterable[int], most: int) -> list[int]:
+        """These passages in document order. Stops soon after `most` tokens, as a whole novel would take seconds."""
+        numbered = ((index, self.documents.passages[index]) for index in sorted(indices))
+        texts = write_out(numbered, name_files=len(self.documents.files) > 1)
+        ids: list[int] = []
+        while len(ids) <= most and (text := "".join(islice(texts, 32))):
+            ids += self._prompts.encode(text)
+        return ids
+
+    def _choose(self, found: Found, room: int, notes: list[str]) -> tuple[list[int], list[int]]:
+        """The named parts, which share the room by turns, then the best matches."""
+        named, matches = take_turns([part.passages for part in found.parts]), found.matches
+        chosen = self._fitting([], named, room)
+        for name, indices in found.parts:
+            if (read := len(set(indices).intersection(chosen))) < len(indices):
+                notes.append(f"only {read} of the {len(indices)} passages of {name} fit; --context allows more")
+        if not named and not matches:
+            notes.append("no passage shares a word with the question, so an even sample of them was read")
+            total = len(self.documents.passages)
+            matches = sorted(range(total), key=lambda index: index * 0.618_034 % 1)  # any first few are spread out
+        allowance = min(room, len(self._encode(chosen, room)) + self.passage_tokens)
+        chosen = self._fitting(chosen, matches[: 1 if named else SOURCES], room)
+        chosen = self._fitting(chosen, [index for index in matches if index not in chosen], allowance)
+        if not chosen:
+            raise ValueError(
+                f"context={self.context} leaves {max(room, 0)} tokens after the question and {self.answer_tokens} for"
+                " the answer, too few for one passage; raise it"
+            )
+        return chosen, self._encode(chosen, room)
+
+    def _fitting(self, chosen: list[int], wanted: list[int], room: int) -> list[int]:
+        """`chosen`, and as many of the first of `wanted` as keep it within `room` tokens."""
+        counts = range(1, min(len(wanted), room) + 1)
+        return (
+            chosen + wanted[: bisect(counts, room, key=lambda count: len(self._encode(chosen + wanted[:count], room)))]
+        )
+
+
+def _load(source: str | os.PathLike[str] | tuple[Any, Any], device: str | None, dtype: str | None) -> tuple[Any, Any]:
+    if not isinstance(source, str | os.PathLike | tuple):
+        raise TypeError(f"model is a {type(source).__name__}; pass a hub id, a folder or a (model, tokenizer) pair")
+    if isinstance(source, tuple) and (device or dtype):
+        raise ValueError(f"device={device!r} and dtype={dtype!r} are for loading; move a loaded model yourself")
+    model, tokenizer = source if isinstance(source, tuple) else hf.load(source, device=device, dtype=dtype)
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        raise ValueError(f"model is a {type(model).__name__}; use a decoder-only language model")
+    if tokenizer is None:
+        raise ValueError("the model has no tokenizer; save one beside it")
+    if not isinstance(source, tuple):
+        with suppress(rw.UnsupportedModel):  # such as one with learned positions, which answers as it is
+            rw.patch(model)
+    return model, tokenizer
+
+
+def _set_context(model: Any, context: int | None) -> int:
+    try:
+        trained = read_trained_length(model)
+    except rw.UnsupportedModel:
+        if context is None:
+            raise ValueError(f"the config of {type(model).__name__} states no trained length; pass --context") from None
+        return context
+    if context and context > trained:
+        rw.extend(model, length=context)
+    return context or trained

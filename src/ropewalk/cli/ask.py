@@ -1,0 +1,91 @@
+"""Answer questions from PDF, Word, Markdown and text files, with the place cited."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from ropewalk.cli import add_model_arguments
+
+if TYPE_CHECKING:
+    from ropewalk.apps.documents import Answer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("files", nargs="+", metavar="FILE", help=".pdf, .docx, .md or .txt, or a folder of them")
+    parser.add_argument(
+        "-q", "--question", action="append", help="may be repeated; without it, each line of standard input is one"
+    )
+    parser.add_argument(
+        "--context",
+        type=int,
+        metavar="N",
+        help="tokens that the model holds; its trained length by default, and more extends it",
+    )
+    parser.add_argument(
+        "--passage-tokens",
+        type=int,
+        metavar="N",
+        help="tokens of search results to read when the files do not fit; 512 by default, and a strong model can use more",
+    )
+    parser.add_argument("--answer-tokens", type=int, metavar="N", help="where an answer is stopped; 256 by default")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each question")
+
+
+def run(options: argparse.Namespace) -> None:
+    sizes = {name: getattr(options, name) for name in ("context", "passage_tokens", "answer_tokens")}
+    sizes = {name: value for name, value in sizes.items() if value is not None}
+    for name, value in sizes.items():
+        if value < 1:
+            raise ValueError(f"--{name.replace('_', '-')} {value} must be at least 1")
+    if not all(map(str.strip, options.question or ())):
+        raise ValueError("-q is empty; ask something")
+
+    from ropewalk.apps import documents
+
+    files = documents.Documents(options.files, progress=None)
+    reader = documents.Reader(options.model, files, device=options.device, dtype=options.dtype, progress=True, **sizes)
+    for note in files.notes:
+        print(f"Note: {note}", file=sys.stderr)
+    is_typed = not options.question and sys.stdin.isatty()
+    for question in options.question or _typed_questions(is_typed):
+        if not (options.json or is_typed or len(options.question or ()) == 1):
+            _show(f"> {question}\n")
+        try:
+            answer = reader.ask(question, on_text=None if options.json else _show)
+        except (ValueError, KeyboardInterrupt) as error:
+            if not is_typed:
+                raise
+            print(f"\n{error}", file=sys.stderr)  # minutes of reading are not thrown away with one question
+            continue
+        if options.json:
+            print(answer.to_json(ensure_ascii=sys.stdout.encoding.lower() != "utf-8"), flush=True)
+        else:
+            _show(_footer(answer, [note for note in answer.notes if note not in files.notes]))
+
+
+def _typed_questions(is_typed: bool) -> Iterator[str]:
+    if is_typed:
+        print("Ask a question. Ctrl-C stops an answer, and Ctrl-D ends.", file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            print("> " * is_typed, end="", file=sys.stderr, flush=True)
+            if question := input().strip("\ufeff").strip():
+                yield question
+
+
+def _footer(answer: "Answer", notes: list[str]) -> str:
+    lines = ["\n", "Sources:" if answer.sources else "Sources: none found."]
+    for number, source in enumerate(answer.sources, 1):
+        place = ", ".join(filter(None, (source.file, source.page and f"page {source.page}", source.heading)))
+        lines += [f"{number}. {place}", f'   "{" ".join(source.quote.split())}"']
+    return "\n".join([*lines, str(answer.read), *(f"Note: {note}" for note in notes), "\n"])
+
+
+def _show(text: str) -> None:
+    """Without control characters, with which a document could rewrite the terminal."""
+    text = text.translate(dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)]))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
