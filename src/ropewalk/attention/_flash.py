@@ -55,8 +55,9 @@ def backward(
 ) -> Gradients:
     if q.is_cpu:
         width = max(q.shape[3], v.shape[3])
+        # A list, as torch 2.14's compiler cannot trace a generator here.
         dq, dk, dv = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *(_widen(x, width) for x in (grad, q, k, v, out)), lse, 0.0, causal, attn_mask=_cpu_bias(bias), scale=scale
+            *[_widen(x, width) for x in (grad, q, k, v, out)], lse, 0.0, causal, attn_mask=_cpu_bias(bias), scale=scale
         )
         return dq[..., : q.shape[3]], dk[..., : q.shape[3]], dv[..., : v.shape[3]]
     return (_cuda_backward if _fits_cuda(q, v) else _plain.backward)(grad, q, k, v, out, lse, bias, causal, scale)
