@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, processors
 
 from ropewalk.apps import perception
 from ropewalk.apps.perception import heads, layers
+from ropewalk.apps.perception.checkpoint import Checkpoint
 from ropewalk.apps.perception.config import Config
 from ropewalk.apps.perception.decoding import Reply
 from ropewalk.apps.perception.masks import suppress
@@ -39,7 +40,7 @@ def test_a_config_without_sizes_describes_the_published_checkpoint(variant, tens
 
 @pytest.mark.parametrize(
     ("size", "canvas", "detail"),
-    [((100, 61), 112, 8), ((48, 96), 96, 16), ((140, 16), 144, 2), ((64, 64), 64, 4), ((70, 90), 96, 1)],
+    [((100, 61), 112, 8), ((48, 96), 96, 16), ((160, 32), 160, 2), ((64, 64), 64, 4), ((70, 90), 96, 1)],
 )
 def test_segmenting_equals_the_plain_version(folders, models, size, canvas, detail):
     model, (plain, encode) = models["perception"], plain_model(folders["perception"])
@@ -57,11 +58,13 @@ def test_segmenting_equals_the_plain_version(folders, models, size, canvas, deta
     assert (np.array([each.mask for each in answer.objects]) != masks.numpy()).sum() <= 2
 
 
-@pytest.mark.parametrize(("size", "kind", "limit"), [((96, 40), "text", 110), ((560, 512), "table", 3)])
+@pytest.mark.parametrize(
+    ("size", "kind", "limit"), [((96, 40), "text", 110), ((560, 512), "table", 3), ((208, 16), "title", 3)]
+)
 def test_reading_equals_the_plain_version(folders, models, spy, size, kind, limit):
-    """The first case outgrows the text's cache, and the second has more patches than are multiplied at a time."""
+    """An answer that outgrows its cache, more patches than are multiplied at a time, and a lone row of patches."""
     model, (plain, encode) = models["ocr"], plain_model(folders["ocr"])
-    image, steps = model.encode(picture(*size)), spy(model._transformer, "logits")
+    image, steps = model.encode(picture(*size), min_size=16), spy(model._transformer, "logits")
     answer = model.ocr(image, kind=kind, max_tokens=limit)
     assert len(answer.tokens) == limit
     hidden = plain.prefill(image._pixels, encode(reading(kind)) + answer.tokens[:-1])[-limit:]
@@ -191,6 +194,17 @@ def test_half_precision_stays_near(folders, models, spy, dtype, tolerance):
         states.append(steps[1][0][0])
     assert states[1].element_size() == 2
     close(*states, tolerance)
+
+
+def test_no_tensor_is_left_behind_on_the_cpu(folders):
+    """The meta device stands in for an accelerator: it computes nothing, but refuses tensors from elsewhere."""
+    model = perception.Falcon(Checkpoint(folders["perception"]), torch.device("meta"), torch.bfloat16, False)
+    image, transformer = model.encode(picture(64, 64), min_size=32, max_size=64), model._transformer
+    _, texts = transformer.read_prompts([image._cache] * 2, [[1, 2, 3], [4]])
+    texts.keep([1])
+    hidden = transformer.read_text(model._heads.embed("size", (0.5, 0.5))[None].bfloat16(), texts)
+    mask = model._upsampler(image._cache.hidden, image._pixels, 64, 8) @ model._heads.mask_vector(hidden)
+    assert (mask.device.type, mask.shape) == ("meta", (32, 32))
 
 
 @pytest.mark.parametrize(

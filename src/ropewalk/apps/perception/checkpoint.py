@@ -28,7 +28,7 @@ class Checkpoint:
             raise FileNotFoundError(f"{source} does not exist")
         settings = self._json("config.json")
         names = [settings.get("model_type"), settings.get("architectures")]
-        if any(names) and not any(family in str(names).lower() for family in ("perception", "falconocr")):
+        if any(names) and "falcon" not in str(names).lower():
             raise ValueError(f"{source} is a {names[0] or names[1]} model, not Falcon Perception or Falcon OCR")
         try:
             self.config = Config.from_dict(settings)

@@ -1,6 +1,5 @@
 """Greedy decoding of a batch, in which some tokens carry a value."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from ropewalk.apps.perception.caches import ImageCache
 from ropewalk.apps.perception.heads import Heads, Pair, choose_centre, choose_size
+from ropewalk.apps.perception.layers import finite
 from ropewalk.apps.perception.transformer import Transformer
 
 
@@ -46,15 +46,13 @@ def decode(
     vocabulary = transformer.vocabulary
     hidden, texts = transformer.read_prompts([reply.image for reply in replies], [reply.prompt for reply in replies])
     while True:
-        best, tokens = transformer.logits(hidden).max(1)
-        if not math.isfinite(best.float().sum()):
-            raise ValueError(f"the model's output is not finite: its weights are damaged, or overflow {hidden.dtype}")
+        tokens = finite(transformer.logits(hidden)).argmax(1)
         x, going = transformer.embeddings[tokens[:, None]], []
         for row, (reply, token) in enumerate(zip(replies, tokens.tolist(), strict=True)):
             reply.tokens.append(token)
             if token in (vocabulary.coord, vocabulary.size):
                 head = "coord" if token == vocabulary.coord else "size"
-                logits = heads.bins(head, hidden[row, None])
+                logits = finite(heads.bins(head, hidden[row, None]))
                 value = choose_centre(logits, reply.centres, dedup) if head == "coord" else choose_size(logits)
                 reply.add_value(head, value)
                 x[row] = heads.embed(head, value)

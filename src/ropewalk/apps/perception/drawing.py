@@ -1,6 +1,7 @@
 """Draws answers on their image."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
@@ -24,7 +25,7 @@ def draw(image: Picture, answers: Answer | Iterable[Answer]) -> Image.Image:
                 raise ValueError(f"image has size {picture.size} and a mask {size}; pass the answers for this image")
             picture.paste(colour, mask=Image.fromarray(np.asarray(each.mask, np.uint8) * np.uint8(_OPACITY)))
     line = max(1, round(max(picture.size) / 400))
-    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(max(10, 7 * line))
+    pen, font = ImageDraw.Draw(picture), _font(max(10, 7 * line))
     for (query, each), colour in zip(found, colours, strict=True):
         left, top, width, height = map(round, each.bbox)
         pen.rectangle((left, top, left + max(width - 1, 0), top + max(height - 1, 0)), outline=colour, width=line)
@@ -35,3 +36,11 @@ def draw(image: Picture, answers: Answer | Iterable[Answer]) -> Image.Image:
         pen.rectangle((x, y, x + length, y + depth), fill=colour)
         pen.text((x + line, y), label, fill="black" if colour[1] > 128 else "white", font=font)
     return picture
+
+
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    """Pillow's own lacks even accented letters, so the system's usual one comes first."""
+    for name in ("DejaVuSans.ttf", "Arial.ttf"):
+        with suppress(OSError):
+            return ImageFont.truetype(name, size)
+    return ImageFont.load_default(size)

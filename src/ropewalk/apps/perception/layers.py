@@ -32,3 +32,10 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def squared_relu(x: Tensor) -> Tensor:
     return x.relu().square_()
+
+
+def finite(x: Tensor) -> Tensor:
+    """For logits, which would otherwise turn into confident nonsense."""
+    if not math.isfinite(x.sum(dtype=torch.float32)):
+        raise ValueError("the model's output is not finite: its weights are damaged, or it overflows float16")
+    return x

@@ -23,6 +23,7 @@ from ropewalk.apps.perception.config import PATCH
 from ropewalk.apps.perception.decoding import Reply, decode
 from ropewalk.apps.perception.heads import Heads
 from ropewalk.apps.perception.images import Picture, read_image, to_pixels
+from ropewalk.apps.perception.layers import finite
 from ropewalk.apps.perception.masks import Mask, suppress
 from ropewalk.apps.perception.options import Options
 from ropewalk.apps.perception.results import Answer, BatchError, Instance, TokenLimitWarning
@@ -222,9 +223,7 @@ class Falcon:
         if ratio not in image._features:
             image._features[ratio] = self._upsampler(hidden, image._pixels, image._canvas, ratio)
         # Transposed while it is small, since run lengths go down the columns.
-        logits = (image._features[ratio] @ vector).T.contiguous()
-        if not logits.isfinite().all():
-            raise ValueError("the model's masks are not finite: its weights are damaged")
+        logits = finite(image._features[ratio] @ vector).T.contiguous()
         logits = interpolate(logits[None, None], image.size, mode="bilinear")[0, 0]
         cut = math.log(options.mask_threshold / (1 - options.mask_threshold))
         return Mask.from_array((logits > cut).cpu().numpy().T)
