@@ -19,7 +19,13 @@ SECTIONS = {
     "mlx": "mlx",
     "gpu": "gpu",
 }
-SLOW_SECTIONS = {"alibi_million": "alibi", "extension": "extension", "perception": "perception"}
+SLOW_SECTIONS = {
+    "alibi_million": "alibi",
+    "extension": "extension",
+    "perception": "perception",
+    "documents": "documents",
+    "documents_speed": "documents",
+}
 MODULES = SECTIONS | SLOW_SECTIONS
 
 parser = argparse.ArgumentParser(prog="python -m bench")

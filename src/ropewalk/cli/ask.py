@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--passage-tokens",
         type=int,
         metavar="N",
-        help="tokens of search results to read when the files do not fit; 512 by default, and a strong model can use more",
+        help="tokens of search results to read when the files do not fit; 512 by default",
     )
     parser.add_argument("--answer-tokens", type=int, metavar="N", help="where an answer is stopped; 256 by default")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each question")
@@ -47,6 +47,7 @@ def run(options: argparse.Namespace) -> None:
 
     files = documents.Documents(options.files, progress=None)
     reader = documents.Reader(options.model, files, device=options.device, dtype=options.dtype, progress=True, **sizes)
+    print(f"Found {len(files.passages):,} passages in {len(files.files):,} file(s).", file=sys.stderr)
     for note in files.notes:
         print(f"Note: {note}", file=sys.stderr)
     is_typed = not options.question and sys.stdin.isatty()

@@ -59,9 +59,9 @@ class _RoomyLayer(DynamicLayer):
 
 
 def write_answer(
-    tokens: Iterator[int], tokenizer: Any, ends: set[int], most: int, one_line: bool, on_text: Callable[[str], object]
+    tokens: Iterator[int], tokenizer: Any, ends: set[int], most: int, on_text: Callable[[str], object] | None = None
 ) -> tuple[str, bool]:
-    """The text, and whether the model ended it. `on_text` gets pieces that join to it, each as soon as it is certain."""
+    """The text, and whether the model ended it. `on_text` gets pieces that join to it, each once it is certain."""
     ids: list[int] = []
     text, sent, has_ended = "", 0, False
     while len(ids) < most and not has_ended:
@@ -70,10 +70,10 @@ def write_answer(
             break
         ids.append(token)
         text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).lstrip()
-        if has_ended := one_line and "\n" in text:
+        if has_ended := not tokenizer.chat_template and "\n" in text:  # a base model would go on for ever
             text = text.partition("\n")[0]
         text = text.rstrip("\ufffd").rstrip()  # a character may be spread over several tokens
-        if text[sent:]:
+        if on_text and text[sent:]:
             on_text(text[sent:])
             sent = len(text)
     return text, has_ended

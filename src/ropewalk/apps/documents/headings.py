@@ -131,9 +131,10 @@ def _clauses(blocks: list[Block], plain: list[Block], few_marked: bool) -> set[i
     for index, block in enumerate(blocks):
         if (block.level or id(block) in is_plain) and (heading := read_heading(block.text[:200])).number:
             numbered.append((index, heading, heading.number.split(".")))
+    numbered = [each for each in numbered if blocks[each[0]].level or not re.match("[a-z%]", each[1].name)]
     for place, (index, heading, number) in enumerate(numbered):
         block, after = blocks[index], numbered[place + 1 : place + 2]
-        if block.level or re.match("[a-z%]", heading.name) or heading.kind != "section":
+        if block.level or heading.kind != "section":
             continue
         before = [other for _, _, other in numbered[max(place - 20, 0) : place]]
         later = [other for _, _, other in numbered[place + 1 : place + 20]]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ropewalk.apps.documents.files import read_files
+from ropewalk.apps.documents.parts import Passage
 from ropewalk.apps.documents.references import Outline, Part, find_named
 from ropewalk.apps.documents.search import Index, terms
 
@@ -55,7 +56,7 @@ class Documents:
         by_file = groupby(range(len(self.passages)), lambda index: self.passages[index].file)
         self._outlines = [Outline(file, self.passages, list(indices)) for file, indices in by_file]
         self.files = [outline.file for outline in self._outlines]
-        self._index = Index(self.passages)
+        self.index = Index(self.passages)
 
     def sources(self, question: str) -> list[Source]:
         """The places most likely to hold the answer, best first."""
@@ -68,30 +69,32 @@ class Documents:
             raise ValueError(f"question={question!r} is empty; ask something")
         parts, missing, rest = find_named(question, self._outlines)
         wanted = terms(_ASKING.sub(" ", rest)) or ([] if parts else terms(question))
-        scores = self._index.scores(wanted)
+        scores = self.index.scores(wanted)
         parts = [Part(name, sorted(indices, key=lambda index: -scores[index])) for name, indices in parts]
         parts.sort(key=lambda part: -scores[part.passages[0]])
         if parts:  # look elsewhere only for what they never mention, as in "how does 4.2 compare with Raft?"
             inside = [index for part in parts for index in part.passages]
-            words = [term for term in wanted if len(term) > 1]
-            scores = self._index.scores([term for term in words if not self._index.scores([term])[inside].any()])
+            present = {term for term in wanted if self.index.scores([term])[inside].any()}
+            # A pair of Chinese characters may be no word at all, so it counts only if both are absent too.
+            absent = [term for term in wanted if len(term) > 1 and not present & {term, *term}]
+            scores = self.index.scores(absent)
         matches = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores)].tolist()
         return Found(parts, matches, wanted, [f"no {name} was found in the documents" for name in missing])
 
-    def cite(self, found: Found, *, among: Iterable[int] | None = None, answer: str = "") -> list[Source]:
-        """A source for each named part, and at least three if so many match. `answer` helps to pick their quotes."""
-        allowed = range(len(self.passages)) if among is None else set(among)
-        named = take_turns([[index for index in part.passages if index in allowed] for part in found.parts])
-        best = (named or [index for index in found.matches if index in allowed])[: max(SOURCES, len(found.parts))]
-        best += [index for index in found.matches if index in allowed][:1] if named else []
+    def cite(self, found: Found, *, among: dict[int, Passage] | None = None, answer: str = "") -> list[Source]:
+        """A source for each named part, and three if so many match. `answer` helps to pick their quotes."""
+        read = dict(enumerate(self.passages)) if among is None else among
+        named = take_turns([[index for index in part.passages if index in read] for part in found.parts])
+        matches = [index for index in found.matches if index in read]
+        best = named[: max(SOURCES, len(found.parts))] + matches[: 1 if named else SOURCES]
         return [
             Source(
                 passage.file,
                 passage.page,
                 " > ".join(heading.title for heading in passage.headings) or None,
-                self._index.quote(passage, found.terms, answer),
+                self.index.quote(passage, found.terms, answer),
             )
-            for passage in map(self.passages.__getitem__, best)
+            for passage in map(read.__getitem__, best)
         ]
 
 

@@ -2,20 +2,17 @@
 
 import json
 import os
-from bisect import bisect
-from collections.abc import Callable, Iterable
-
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from itertools import islice
 from typing import Any
 
 import ropewalk as rw
 from ropewalk import hf
 from ropewalk._checks import whole
+from ropewalk.apps.documents.choosing import Chooser
 from ropewalk.apps.documents.generation import Prefix, write_answer
-from ropewalk.apps.documents.library import SOURCES, Documents, Files, Found, Source, take_turns
-from ropewalk.apps.documents.passages import write_out
+from ropewalk.apps.documents.library import Documents, Files, Source
 from ropewalk.apps.documents.prompts import Prompts
 from ropewalk.hf.long.extend import read_trained_length
 
@@ -34,7 +31,7 @@ class Reading:
     share: float  # of the characters
 
     def __str__(self) -> str:
-        if self.passages == self.of_passages:
+        if self.share == 1:
             return f"Read everything: {self.tokens:,} tokens."
         share = f"{self.share:.1%}" if self.share >= 0.001 else "under 0.1%"
         return f"Read {self.passages:,} of {self.of_passages:,} passages: {self.tokens:,} tokens, {share} of the text."
@@ -92,7 +89,8 @@ class Reader:
         self._prompts = Prompts(self._tokenizer)
         stated = self._model.generation_config.eos_token_id
         self._ends = {*(stated if isinstance(stated, list) else [stated]), self._tokenizer.eos_token_id}
-        self._everything = self._encode(range(len(self.documents.passages)), self.context)
+        self._chooser = Chooser(self.documents, self._prompts.encode)
+        self._everything = self._chooser.encode(dict(enumerate(self.documents.passages)), self.context)
         self._prefix: tuple[list[int], Prefix] | None = None
 
     def ask(self, question: str, *, on_text: Callable[[str], object] | None = None) -> Answer:
@@ -101,59 +99,28 @@ class Reader:
         notes, closing = [*self.documents.notes, *found.notes], self._prompts.closing(question)
         room = self.context - len(self._prompts.opening) - len(closing) - self.answer_tokens
         if len(self._everything) <= room:
-            chosen, ids = list(range(len(passages))), self._everything
+            chosen, ids = dict(enumerate(passages)), self._everything
+        elif chosen := self._chooser.choose(found, room, self.passage_tokens, notes):
+            ids = self._chooser.encode(chosen, room)
         else:
-            chosen, ids = self._choose(found, room, notes)
+            raise ValueError(
+                f"context={self.context} leaves {max(room, 0)} tokens for the documents, after the question and"
+                f" {self.answer_tokens} for the answer; raise it, or shorten those"
+            )
+        tokens = self._read(ids).continue_from(closing)
+        text, has_ended = write_answer(tokens, self._tokenizer, self._ends, self.answer_tokens, on_text)
+        if not has_ended:
+            notes.append(f"the answer was stopped at {self.answer_tokens} tokens; --answer-tokens allows more")
+        share = sum(len(each.text) for each in chosen.values()) / sum(len(each.text) for each in passages)
+        sources = self.documents.cite(found, among=chosen, answer=text)
+        return Answer(question, text, sources, Reading(len(chosen), len(passages), len(ids), share), notes)
+
+    def _read(self, ids: list[int]) -> Prefix:
         if self._prefix is None or self._prefix[0] != ids:
             self._prefix = None  # frees its cache first
             spare = self.answer_tokens + _QUESTION_TOKENS
             self._prefix = ids, Prefix(self._model, self._prompts.opening + ids, spare, self._progress)
-        tokens, one_line = self._prefix[1].continue_from(closing), not self._prompts.is_chat
-        text, has_ended = write_answer(
-            tokens, self._tokenizer, self._ends, self.answer_tokens, one_line, on_text or len
-        )
-        if not has_ended:
-            notes.append(f"the answer was stopped at {self.answer_tokens} tokens; --answer-tokens allows more")
-        share = sum(len(passages[index].text) for index in chosen) / sum(len(passage.text) for passage in passages)
-        sources = self.documents.cite(found, among=chosen, answer=text)
-        return Answer(question, text, sources, Reading(len(chosen), len(passages), len(ids), share), notes)
-
-    def _encode(self, indices: Iterable[int], most: int) -> list[int]:
-        """These passages in document order. Stops soon after `most` tokens, as a whole novel would take seconds."""
-        numbered = ((index, self.documents.passages[index]) for index in sorted(indices))
-        texts = write_out(numbered, name_files=len(self.documents.files) > 1)
-        ids: list[int] = []
-        while len(ids) <= most and (text := "".join(islice(texts, 32))):
-            ids += self._prompts.encode(text)
-        return ids
-
-    def _choose(self, found: Found, room: int, notes: list[str]) -> tuple[list[int], list[int]]:
-        """The named parts, which share the room by turns, then the best matches."""
-        named, matches = take_turns([part.passages for part in found.parts]), found.matches
-        chosen = self._fitting([], named, room)
-        for name, indices in found.parts:
-            if (read := len(set(indices).intersection(chosen))) < len(indices):
-                notes.append(f"only {read} of the {len(indices)} passages of {name} fit; --context allows more")
-        if not named and not matches:
-            notes.append("no passage shares a word with the question, so an even sample of them was read")
-            total = len(self.documents.passages)
-            matches = sorted(range(total), key=lambda index: index * 0.618_034 % 1)  # any first few are spread out
-        allowance = min(room, len(self._encode(chosen, room)) + self.passage_tokens)
-        chosen = self._fitting(chosen, matches[: 1 if named else SOURCES], room)
-        chosen = self._fitting(chosen, [index for index in matches if index not in chosen], allowance)
-        if not chosen:
-            raise ValueError(
-                f"context={self.context} leaves {max(room, 0)} tokens after the question and {self.answer_tokens} for"
-                " the answer, too few for one passage; raise it"
-            )
-        return chosen, self._encode(chosen, room)
-
-    def _fitting(self, chosen: list[int], wanted: list[int], room: int) -> list[int]:
-        """`chosen`, and as many of the first of `wanted` as keep it within `room` tokens."""
-        counts = range(1, min(len(wanted), room) + 1)
-        return (
-            chosen + wanted[: bisect(counts, room, key=lambda count: len(self._encode(chosen + wanted[:count], room)))]
-        )
+        return self._prefix[1]
 
 
 def _load(source: str | os.PathLike[str] | tuple[Any, Any], device: str | None, dtype: str | None) -> tuple[Any, Any]:

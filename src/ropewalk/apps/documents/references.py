@@ -16,18 +16,23 @@ _AND = r"\s*(?:,\s*(?:and |or )?|[&、和与與及或]|\b(?:and|or|with|versus|v
 _SMALL = r"(?:[a-z]|[ivx]{2,5})(?![A-Za-z'.]\w|[A-Za-z])"  # as in "appendix b"
 _ITEM = rf"(?:{NUMBER}|{_SMALL})"
 _HAN_ITEM = rf"(?:{DOTTED}|{CHINESE})"
+_JOIN = f"(?:{_RANGE}|{_AND})"
+_HAN_LEADING = f"{words_for('appendix', chinese=True)}|章[节節]|[条條]款|卷"
+_BEFORE_BARE = r"(?i:does|do|in|of|to|and|with|from|under|between|explain|compare|summari[sz]e)"
 _PATTERNS = [
     re.compile(pattern)
     for pattern in (
-        rf"(?<![A-Za-z])(?P<word>{_WORD})(?P<plural>[sS])?(?:\.?\s+|\.|(?<![A-Za-z])|(?=\d))(?P<numbers>{_ITEM})"
-        rf"(?P<more>(?:(?:{_RANGE}|{_AND}){NUMBER})*)",
-        rf"\b(?P<numbers>(?:(?:{ORDINAL}|last|final)(?:{_RANGE}|{_AND})?)+) (?P<word>{_WORD})s?\b",
-        rf"第\s*(?P<numbers>{_HAN_ITEM}(?:(?:{_RANGE}|{_AND})第?\s*{_HAN_ITEM})*)\s*(?P<word>{_HAN_WORD})",
-        rf"(?P<word>{words_for('appendix', chinese=True)}|章[节節]|[条條]款|卷)\s*(?P<numbers>{_ITEM}(?:{_AND}{_ITEM})*)",
+        # sections 3 to 5
+        rf"(?<![A-Za-z])(?P<word>{_WORD})(?P<plural>[sS])?(?:\.?\s+|\.|(?<![A-Za-z])|(?=\d))"
+        rf"(?P<numbers>{_ITEM})(?P<more>(?:{_JOIN}{NUMBER})*)",
+        # the first and last chapters
+        rf"\b(?P<numbers>(?:(?:{ORDINAL}|last|final){_JOIN}?)+) (?P<word>{_WORD})s?\b",
+        rf"第\s*(?P<numbers>{_HAN_ITEM}(?:{_JOIN}第?\s*{_HAN_ITEM})*)\s*(?P<word>{_HAN_WORD})",
+        rf"(?P<word>{_HAN_LEADING})\s*(?P<numbers>{_ITEM}(?:{_AND}{_ITEM})*)",
         rf"(?P<numbers>最[后後]一?|\d+(?:\.\d+)+)\s*(?P<word>{_HAN_WORD})",
-        # A bare "4.2", but not "version 4.2" or "4.2 million".
-        rf"(?:^|(?<=[{HAN},])(?<!版本)|\b(?i:does|do|in|of|to|and|with|from|under|between|is|explain|compare|summari[sz]e) )"
-        r"\s*(?P<numbers>\d+(?:\.\d+)+)(?!\.?\d|\s*(?:%|[倍万亿元版]|[mb]illion|percent|times))",
+        # a bare 4.2, but not "version 4.2" or "4.2 million"
+        rf"(?:^|(?<=[{HAN},])(?<!版本)|\b{_BEFORE_BARE} )\s*(?P<numbers>\d+(?:\.\d+)+)"
+        r"(?!\.?\d|\s*(?:%|[倍万亿元版]|[mb]illion|percent|times))",
     )
 ]
 _NUMBERS = re.compile(rf"(?P<range>{_RANGE})|{_AND}|(?P<last>last|final|最[后後]一?)|(?P<number>{ORDINAL}|{_ITEM})")
@@ -63,7 +68,7 @@ class Outline:
             return [Part(f"page {number}", self.pages[number])] if number in self.pages else []
         # People call a section a chapter, and a chapter a section, where the document has only the one.
         kinds = {heading.kind for heading in self.headings}
-        others = {"chapter": "section", "section": "chapter", "part": "section"}
+        others = {"chapter": "section", "section": "chapter"}
         own = kind if kind in kinds else others.get(kind, kind)
         headings = [heading for heading in self.headings if heading.kind == own and heading.number]
         if number == "last":
@@ -77,7 +82,7 @@ class Outline:
             index
             for heading, indices in self.headings.items()
             if heading.kind == "section" and str(heading.number).startswith(f"{number}.")
-            if kind != "appendix" or number[0].isalpha()
+            if kind in others or (kind == "appendix" and number[0].isalpha())
             for index in indices
         ]
         return [Part(f"{kind} {number}", sorted(set(children)))] if children else []

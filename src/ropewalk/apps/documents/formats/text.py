@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from ropewalk.apps.documents.headings import is_labelled_title, is_title, starts_with_label
 from ropewalk.apps.documents.parts import Block, size
 
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "gb18030", "cp950"]
+_WINDOWS_ENCODINGS = ["utf_16", "utf_32", "cp1252", "gb18030", "cp950"]
 _ENDS_SENTENCE = re.compile(r"[.!?:;。．！？：；][\"'”’」』)]*\s*$")
 _WIDEST_WRAP = 200  # bytes; a longer line is a whole paragraph
 
@@ -48,10 +48,14 @@ def read_markdown(path: Path) -> list[Block]:
 
 
 def _decode(path: Path) -> str:
-    best = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    if best is None or "\0" in str(best):
+    content = path.read_bytes()
+    try:
+        text = content.decode()  # first, as the detector can take short or unusual UTF-8 for something else
+    except UnicodeDecodeError:
+        text = str(from_bytes(content, cp_isolation=_WINDOWS_ENCODINGS, preemptive_behaviour=False).best() or "\0")
+    if "\0" in text:
         raise ValueError("is not text in a known encoding; save it as UTF-8")
-    return re.sub("\r+\n|\r", "\n", str(best).replace("\ufeff", "").rstrip("\x1a"))
+    return re.sub("\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
 
 
 def _paragraphs(lines: list[str]) -> list[str]:
