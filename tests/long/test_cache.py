@@ -72,7 +72,7 @@ def test_a_grouped_chat_outlives_its_length():
     rw.extend(model, length=40)
     cache = rw.hf.prefill(model, ids[:, :-1]).cache
     for _ in range(4):
-        options = {"max_new_tokens": 8, "do_sample": False}
+        options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 8, "do_sample": False}
         expected, ids = model.generate(ids, **options), model.generate(ids, cache=cache, **options)
         assert torch.equal(ids, expected)
         rw.drop_span(model, cache, 4, 12)

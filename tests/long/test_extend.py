@@ -4,12 +4,13 @@ import pytest
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import ropewalk as rw
 from tests.families import build
 
 from .census import LENGTH, TRAINED, assert_same, check_grouped, check_rescaled, distance, logits, tokens
-from .oracle import distances_and_penalties
+from .oracle import distances_and_gains, weights
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
 
@@ -45,11 +46,19 @@ def model():
         ("gpt_oss", {"layer_types": ["full_attention"]}),
     ],
 )
-def test_one_layer_equals_stock_given_the_coarse_positions_and_penalties(family, settings):
+def test_one_layer_follows_the_definition_on_stocks_own_rotation(family, settings, monkeypatch):
     model, ids = build(family, num_hidden_layers=1, **settings).model, tokens(LENGTH)
-    distances, penalties = distances_and_penalties(LENGTH, TRAINED)
-    mask = -penalties.float().nan_to_num(posinf=torch.finfo().max)[None, None]
-    expected = logits(model, ids, position_ids=(LENGTH - distances[-1:]).long(), attention_mask=mask)
+    distances, gains = distances_and_gains(LENGTH, TRAINED)
+
+    def last_row(module, q, k, v, mask, scaling=None, softcap=None, s_aux=None, **_):
+        k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scores = q[:, :, -1:].double() @ k.mT * (scaling or q.shape[3] ** -0.5)
+        scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+        return (weights(scores, gains[-1:], s_aux) @ v).float().transpose(1, 2).repeat(1, LENGTH, 1, 1), None
+
+    with monkeypatch.context() as replaced:
+        replaced.setattr(ALL_ATTENTION_FUNCTIONS, "get_interface", lambda *_: last_row)
+        expected = logits(model, ids, position_ids=(LENGTH - distances[-1:]).long())
     rw.extend(model, length=LENGTH, trained_length=TRAINED)
     assert_same(logits(model, ids)[:, -1], expected[:, -1])
 

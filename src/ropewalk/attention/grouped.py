@@ -1,7 +1,9 @@
 """Causal attention past a model's trained length: near keys at their true distance, far keys at coarser positions.
 
 Query i with a group size G and a near window W sees a far key j at the distance i // G - j // G + W - W // G, as in
-Self-Extend, and with a penalty on its score, since G keys now crowd onto each position.
+Self-Extend. G keys now crowd onto each position, and together would drown the near ones. So a far score s becomes
+s + (s - m) * log2(G) / 8, where m is the log-sum-exp of the near scores: the faint crowd fades, while a key as strong
+as the near ones keeps its weight. A constant penalty would fade that one too, and lose what was to be recalled.
 """
 
 import math
@@ -18,8 +20,8 @@ from ropewalk.rotary.derived import Fixed
 from ropewalk.rotary.encoding import Rotary
 from ropewalk.rotary.phases import Phases
 
-# Times log G. At 1 the far keys get their trained share in all, but one that matters is too faint to copy from.
-_PENALTY = 2 / 3
+_SHARPENING = 1 / 8  # for each doubling of the group
+_FIRST_KEYS = 4  # where heads rest their attention: they are no crowd, and count towards m
 _KEPT_TABLES = 4  # the rows of a padded batch each need their own
 
 
@@ -87,18 +89,20 @@ class GroupedAttention:
         for start, stop, far, group in blocks:
             queries = q[:, :, start - past : stop - past]
             parts = [_attend(queries, k[:, :, far:stop], v[:, :, far:stop], True, scale, softcap)]
+            if sinks is not None:
+                out, lse = parts[0]
+                parts.append((torch.zeros_like(out), sinks.to(lse).view(-1, 1).expand_as(lse)))
             if far:
                 if group != coarse_group:
                     coarse_group, coarse_keys = group, self._coarsen(k[:, :, : reach[group]], 0, group, 0)
                 moved = self._coarsen(queries, start, group, window - window // group)
+                first, gain = min(_FIRST_KEYS, window), 1 + _SHARPENING * math.log2(group)
+                near = merge(*parts, _attend(moved, coarse_keys[:, :, :first], v[:, :, :first], False, scale, softcap))
                 # A key head's queries as one long head: the kernel then reads its keys fewer times.
                 folded = moved.reshape(len(q), k.shape[1], -1, q.shape[3])
-                out, lse = _attend(folded, coarse_keys[:, :, :far], v[:, :, :far], False, scale, softcap)
-                shape = queries.shape[:3]
-                parts.append((out.reshape(*shape, -1), lse.reshape(shape) - _PENALTY * math.log(group)))
-            if sinks is not None:
-                out, lse = parts[0]
-                parts.append((torch.zeros_like(out), sinks.to(lse).view(-1, 1).expand_as(lse)))
+                crowd = coarse_keys[:, :, first:far], v[:, :, first:far]
+                out, lse = _attend(folded, *crowd, False, gain * scale, softcap and gain * softcap)
+                parts = [near, (out.reshape_as(near[0]), lse.reshape_as(near[1]) - (gain - 1) * near[1])]
             outputs.append(merge(*parts)[0] if len(parts) > 1 else parts[0][0])
         return torch.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
 
