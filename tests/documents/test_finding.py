@@ -55,7 +55,7 @@ def test_each_named_part_is_a_source_and_an_absent_one_is_said(manual):
     question = "Which of sections 1.1, 2.2, 3.1, 4.1 and 9.9 has the kettle?"
     headings = [source.heading.split(" > ")[1] for source in documents.sources(question)]
     assert headings == [f"{number} Matter" for number in ("2.2", "1.1", "3.1", "4.1")]
-    assert documents.find(question).notes == ["no section 9.9 was found in the documents"]
+    assert documents.find(question).notes == ["no heading for section 9.9 was found in the documents"]
 
 
 def test_what_a_named_part_never_mentions_is_sought_elsewhere(manual):
@@ -111,3 +111,15 @@ def test_chapters_of_the_real_books(name, chapters):
     headings = dict.fromkeys(heading for passage in passages for heading in passage.headings)
     assert [each.number for each in headings if each.number] == [str(n + 1) for n in range(chapters)]
     assert all(part in text for passage in passages[::10] for part in passage.text.split("\n\n"))
+
+
+def test_a_file_may_be_named_by_part_of_its_name(tmp_path):
+    for name in ("acme-storage-whitepaper-v2", "acme-sbom-quality-guide"):
+        (tmp_path / f"{name}.md").write_text(f"# 1 Scope\n\nOf {name}.")
+    sources = Documents(tmp_path).sources("Summarise section 1 of the SBOM guide")
+    assert [source.quote for source in sources] == ["Of acme-sbom-quality-guide."]
+
+
+def test_simplified_and_traditional_characters_match(read):
+    documents = read(f"{prose(0, 7)}\n\n{prose(1, 7)} 倉庫鑰匙。\n\n{prose(2, 7)} 绳厂关门。")
+    assert [documents.sources(question)[0].quote for question in ("仓库", "繩廠")] == ["倉庫鑰匙。", "绳厂关门。"]

@@ -34,7 +34,7 @@ def text_of(documents):
     ("text", "expected"),
     [
         ("CHAPTER I: BED\n\n@\n\nChapter 2 tells of it.\n\nChapter Two\n\n@", ["CHAPTER I: BED", "Chapter Two"]),
-        ("I\n\nTHE PINES\n\n@\n\nYOURS, ANN\n\n@\n\nII\n\nTHE WOODS\n\n@", ["I THE PINES", "II THE WOODS"]),
+        ("I\n\nTHE PINES\n\n@\n\nYOURS, ANN\n\n@\n\nII\n\nTHE WOODS\n\n@", ["I. THE PINES", "II. THE WOODS"]),
         ("Chapter 1. Bed\n@\nChapter 2. Bath\n@", ["Chapter 1. Bed", "Chapter 2. Bath"]),
         ("Chapter 1\nChapter 2\n\nChapter 1\n\n@\n\nChapter 2\n\n@", ["Chapter 1", "Chapter 2"]),
         ("Part 1\n\nChapter 1\n\n@\n\nPart 2\n\nChapter 1\n\n@", ["Part 1 > Chapter 1", "Part 2 > Chapter 1"]),
@@ -94,13 +94,11 @@ def test_no_text_is_lost_and_passages_are_short(tmp_path_factory, pieces):
     path.write_text("".join(pieces), "utf-8")
     for reader in (read_text, read_markdown):
         passages = cut_passages("", reader(path))
-        assert squash(
-            "".join(write_out(enumerate(passages), False)).replace("[page", "[").translate(NO_DIGITS)
-        ) == squash("".join(pieces).translate(NO_DIGITS))
+        written = re.sub(r"\[page \d+\]", "", "".join(write_out(enumerate(passages), name_files=False)))
+        assert squash(written) == squash("".join(pieces))
         assert all(0 < size(passage.text) < 1600 for passage in passages if not passage.headings)
 
 
-NO_DIGITS = str.maketrans("", "", "0123456789")
 ENGLISH = "Chapter 1\n\nThe café’s rope costs £5 — “too much”, said Zoë.\nShe left.\n\nChapter 2\n\nIt rained.\n"
 SIMPLIFIED = "第一章 绳子\n\n这家工厂每天生产三百米绳子，主要卖给港口的船只。\n\n第二章 价格\n\n每米五元。\n"
 TRADITIONAL = "第一章 繩子\n\n這家工廠每天生產三百公尺繩子，主要賣給港口的船隻。\n\n第二章 價格\n\n每公尺五元。\n"
@@ -216,6 +214,15 @@ def test_word_numbers_tables_changes_and_notes(tmp_path):
     assert (
         documents.passages[-1].text == "| Kind |  | Price |\n| Sisal | raw | 7 |\n\nPay in six days.\n\nNote: Weekdays."
     )
+
+
+def test_word_with_only_bold_headings(tmp_path):
+    document = docx.Document()
+    for title in ("Safety", "Upkeep"):
+        document.add_paragraph().add_run(title).bold = True
+        document.add_paragraph("Mind the ").add_run("hook").bold = True
+    document.save(tmp_path / "a.docx")
+    assert outline(Documents(tmp_path / "a.docx")) == ["Safety", "Upkeep"]
 
 
 @pytest.mark.parametrize(("stated", "pages"), [(3, [1, 2, 3]), (4, [None])])

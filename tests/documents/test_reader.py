@@ -99,8 +99,9 @@ def test_a_longer_context_extends_the_model(read):
     assert loaded[0].config.max_position_embeddings == 2048
 
 
-def test_a_config_without_a_length_needs_the_context(manual):
-    loaded = tiny_model(None, "mamba")
+@pytest.mark.parametrize("family", ["bloom", "mamba"])
+def test_a_config_without_a_length_needs_the_context(manual, family):
+    loaded = tiny_model(None, family)
     with pytest.raises(ValueError, match="states no trained length; pass --context"):
         Reader(loaded, manual)
     assert KETTLE in prompt_of("Why the kettle?", manual, loaded, context=200)[1]

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--passage-tokens",
         type=int,
         metavar="N",
-        help="tokens of search results to read when the files do not fit; 512 by default",
+        help="how much to read of files that do not fit; 256 by default, and at least three passages",
     )
     parser.add_argument("--answer-tokens", type=int, metavar="N", help="where an answer is stopped; 256 by default")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each question")
@@ -80,7 +80,7 @@ def _typed_questions(is_typed: bool) -> Iterator[str]:
 def _footer(answer: "Answer", notes: list[str]) -> str:
     lines = ["\n", "Sources:" if answer.sources else "Sources: none found."]
     for number, source in enumerate(answer.sources, 1):
-        place = ", ".join(filter(None, (source.file, source.page and f"page {source.page}", source.heading)))
+        place = ", ".join(filter(None, (source.file, f"page {source.page}" if source.page else None, source.heading)))
         lines += [f"{number}. {place}", f'   "{" ".join(source.quote.split())}"']
     return "\n".join([*lines, str(answer.read), *(f"Note: {note}" for note in notes), "\n"])
 

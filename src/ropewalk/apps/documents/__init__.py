@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 from ropewalk._errors import require
 
-for _package in ("bm25s", "charset_normalizer", "docx", "markdown_it", "pdfplumber", "Stemmer", "transformers"):
+for _package in (
+    "bm25s",
+    "charset_normalizer",
+    "docx",
+    "markdown_it",
+    "opencc",
+    "pdfplumber",
+    "Stemmer",
+    "transformers",
+):
     require(_package, "documents")
 
 from ropewalk.apps.documents.library import Documents, Source  # noqa: E402

@@ -9,11 +9,10 @@ from tqdm.auto import tqdm
 from ropewalk.apps.documents.formats.pdf import read_pdf
 from ropewalk.apps.documents.formats.text import read_markdown, read_text
 from ropewalk.apps.documents.formats.word import read_word
-from ropewalk.apps.documents.parts import Passage, size
+from ropewalk.apps.documents.parts import MOST_TEXT, Passage, size
 from ropewalk.apps.documents.passages import cut_passages
 
 LARGEST_FILE = 200_000_000  # bytes
-MOST_TEXT = 20_000_000  # bytes, of all files together
 _KINDS = (".pdf", ".docx", ".md", ".markdown", ".txt", ".text")
 
 

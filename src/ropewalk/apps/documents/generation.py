@@ -35,13 +35,16 @@ class Prefix:
 class _RoomyLayer(DynamicLayer):
     """Writes new tokens into spare room, where DynamicLayer would copy the whole document for each."""
 
+    keys: Tensor
+    values: Tensor
+
     def __init__(self, filled: DynamicLayer, room: int) -> None:
-        vars(self).update(vars(filled))
+        self.__dict__ |= vars(filled)
         self._room = room
         self._reserve(0)
 
     def _reserve(self, new: int) -> None:
-        held: tuple[Tensor, Tensor] = self.keys, self.values
+        held = self.keys, self.values
         self._stores = [torch.nn.functional.pad(tensor, (0, 0, 0, new + self._room)) for tensor in held]
         self._show(held[0].shape[2])
 

@@ -15,7 +15,9 @@ _LABELS = (
     re.compile(rf"第\s*(?P<number>\d{{1,4}}|{CHINESE})\s*(?P<word>{words_for(*_KINDS, chinese=True)})"),
     re.compile(rf"(?P<word>{words_for('appendix', chinese=True)}|卷)\s*(?P<number>{NUMBER})"),
     re.compile(rf"(?P<number>{DOTTED})(?=[.)、．:]?(?:\s|$|[{HAN}]))(?![年月日])"),
-    re.compile(rf"(?P<number>{ROMAN}(?=\.\s|\.?$)|[A-Z](?=\.\s)|{CHINESE}(?=、))"),
+    re.compile(
+        rf"(?P<number>{ROMAN}(?=[.:]\s|\.?$| [-–—])|(?=[IVX]{{2}}){ROMAN}(?= [A-Z])|[A-Z](?=\.\s)|{CHINESE}(?=、))"
+    ),
 )
 _UNNUMBERED = re.compile(
     r"(?i:preface|foreword|prologue|epilogue|afterword|introduction|conclusions?|abstract|(?:table of )?contents"
@@ -45,9 +47,7 @@ def is_parent(outer: Heading, inner: Heading) -> bool:
     if outer.number and inner.number and "." in inner.number:
         if inner.number.startswith(f"{outer.number}."):
             return True
-        if "." in outer.number or (
-            outer.kind == "section" and outer.number.isdigit() and inner.level > _FOUND_LEVELS["section"] <= outer.level
-        ):
+        if "." in outer.number or (outer.number.isdigit() and outer.level >= _FOUND_LEVELS["section"]):
             return False
     return outer.level < inner.level
 
@@ -197,5 +197,7 @@ def _join_names(blocks: list[Block]) -> Iterator[Block]:
             is_short = size(name.text) < 60 and name.text.strip()[0].isalpha() and name.text.strip()[-1].isalnum()
             is_name = name.text.isupper() or is_short or name.level
             if is_name and is_title(name.text) and not (starts_with_label(name.text) or name.is_table or body.level):
-                block, is_used = replace(block, text=f"{block.text.strip()} {name.text.strip()}"), True
+                number = block.text.strip()
+                stop = "." if re.fullmatch(ROMAN, number) else ""  # or "I Return" would not read as a number
+                block, is_used = replace(block, text=f"{number}{stop} {name.text.strip()}"), True
         yield block

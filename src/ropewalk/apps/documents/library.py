@@ -21,7 +21,7 @@ SOURCES = 3
 _ASKING = re.compile(
     r"(?i)\b(?:says?|tell|summari[sz]e|summary|explain|describe[sd]?|discuss(?:es|ed)?|compare[sd]?|differ(?:s|ent|ences?)?"
     r"|mention(?:s|ed)?|according|happens?|cover(?:s|ed)?|contains?|please|(?:sub)?sections?|chapters?|documents?)\b"
-    r"|[讲講说說写寫][了的]|[什甚][么麼]|哪[些个個里裡一]?[章回节節]?|如何|怎[么麼样樣]|多少|[总總][结結]|概括|[内內]容|不同|[区區][别別]"
+    r"|[讲講说說写寫][了的]|是?[谁誰]|[为為是]?[什甚][么麼]|[请請][问問]|哪[些个個里裡一]?[章回节節]?|如何|怎[么麼样樣]|多少|[总總][结結]|概括|[内內]容|不同|[区區][别別]"
 )
 
 

@@ -16,8 +16,9 @@ from ropewalk.apps.documents.library import Documents, Files, Source
 from ropewalk.apps.documents.prompts import Prompts
 from ropewalk.hf.long.extend import read_trained_length
 
-PASSAGE_TOKENS = 512
+PASSAGE_TOKENS = 256
 ANSWER_TOKENS = 256
+_ESCAPED = (0x85, 0x2028, 0x2029, *range(0xD800, 0xE000))  # other line ends, and bytes of names that are not UTF-8
 _QUESTION_TOKENS = 128  # room kept in the cache; a longer question costs one copy of it
 
 
@@ -48,7 +49,7 @@ class Answer:
     def to_json(self, *, ensure_ascii: bool = False) -> str:
         """On one line."""
         line = json.dumps(asdict(self), ensure_ascii=ensure_ascii)
-        return line.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
+        return line.translate({code: f"\\u{code:04x}" for code in _ESCAPED})
 
 
 class Reader:
@@ -143,9 +144,10 @@ def _set_context(model: Any, context: int | None) -> int:
     try:
         trained = read_trained_length(model)
     except rw.UnsupportedModel:
-        if context is None:
-            raise ValueError(f"the config of {type(model).__name__} states no trained length; pass --context") from None
-        return context
+        trained = context or 0
+    is_assumed = model.config.model_type == "bloom" and not getattr(model.config, "seq_length", None)
+    if context is None and (is_assumed or not trained):
+        raise ValueError(f"the config of {type(model).__name__} states no trained length; pass --context")
     if context and context > trained:
         rw.extend(model, length=context)
     return context or trained

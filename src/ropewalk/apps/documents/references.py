@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ class Part(NamedTuple):
 class Named(NamedTuple):
     parts: list[Part]
     missing: list[str]  # named, but in none of the documents
-    rest: str  # the question without the numbers and files that it names
+    rest: str  # the question without the parts and files that it names
 
 
 class Outline:
@@ -123,25 +124,29 @@ def find_named(question: str, outlines: Sequence[Outline]) -> Named:
                 found = [part for outline in outlines for part in outline.numbered(kind, number)]
                 groups += [found] if found else []
                 if not found and word and is_certain:
-                    missing.append(f"{kind} {number}")
+                    missing.append(f"page {number}" if kind == "page" else f"heading for {kind} {number}")
                 is_reference = is_reference or bool(found)
             if is_reference:
                 rest = rest[: match.start()] + " " * len(match[0]) + rest[match.end() :]
     groups += filter(None, [[part for outline in outlines for part in outline.titled(rest)]])
     parts = {tuple(part.passages): part for group in _narrow(groups) for part in group}
-    return Named(list(parts.values()), missing, rest)
+    return Named(list(parts.values()), missing, rest if parts else question)
 
 
 def _named_files(question: str, outlines: Sequence[Outline]) -> tuple[Sequence[Outline], str]:
-    """The files whose names the question has; or else all."""
-    named = []
-    for outline in sorted(outlines, key=lambda outline: -len(Path(outline.file).name)) if len(outlines) > 1 else ():
+    """The files that the question names, in full or by two words of a longer name; or else all."""
+    named, rest = [], question
+    for outline in outlines if len(outlines) > 1 else ():
         path = Path(outline.file)
-        stem = r"[\W_]+".join(map(re.escape, re.split(r"[\W_]+", path.stem)))
-        ending = f"(?:{re.escape(path.suffix)})" + "?" * (len(path.stem) > 3)
-        question, count = re.subn(rf"(?i)(?<![a-z0-9]){stem}{ending}(?![a-z0-9])", r" ", question)
-        named += [outline] * bool(count)
-    return named or outlines, question
+        words = [f"(?<![a-z0-9]){re.escape(word)}(?![a-z0-9])" for word in re.findall(r"[^\W_]+", path.stem)]
+        forms = [re.escape(path.name), *([r"[\W_]+".join(words)] if len(path.stem) > 3 else [])]
+        if len(words) > 2:
+            forms += [rf"(?:the|of|in) {one}[\W_]+{other}" for one, other in combinations(words, 2)]
+        pattern = re.compile(f"(?<![a-z0-9])(?:{'|'.join(forms)})", re.IGNORECASE)
+        if pattern.search(question):
+            named.append(outline)
+            rest = pattern.sub(" ", rest)
+    return named or outlines, rest
 
 
 def _numbers(match: re.Match[str]) -> Iterator[tuple[str, bool]]:

@@ -9,22 +9,25 @@ import numpy as np
 import Stemmer
 from bm25s.stopwords import STOPWORDS_EN_PLUS
 from numpy.typing import NDArray
+from opencc import OpenCC
 
 from ropewalk.apps.documents.parts import HAN, Passage, sentences
 
-_WORD = re.compile(rf"([{HAN}]+)|([^\W_{HAN}]+)")
+_WORD = re.compile(rf"([{HAN}]+)|(\d+(?:\.\d+)+|[^\W_{HAN}]+)")
 _STOP_WORDS = frozenset(STOPWORDS_EN_PLUS) - {"won", "don"}
+_SIMPLIFIER = OpenCC("t2s")
 _LONGEST_QUOTE = 300  # bytes
 _CONTENTS_WEIGHT = 0.3  # a table of contents has every subject's words, and says nothing about them
 
 
 def terms(text: str) -> list[str]:
-    """Stems of words; for Chinese, which has no spaces, each character and each pair.
+    """Stems of words; for Chinese, which has no spaces, each character and each pair, simplified.
 
     >>> terms("The replicas of 副本")
     ['副', '本', '副本', 'replica']
     """
     found, words = [], []
+    text = text if text.isascii() else _SIMPLIFIER.convert(text.encode(errors="replace").decode())
     for han, word in _WORD.findall(re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text)).casefold()):
         if han:
             found += [*han, *map(str.__add__, han, han[1:])]

@@ -15,7 +15,7 @@ from pdfplumber.utils.exceptions import MalformedPDFException, PdfminerException
 from pypdfium2 import raw
 
 from ropewalk.apps.documents.formats.typesetting import Line, find_blocks, join_lines
-from ropewalk.apps.documents.parts import Block, table_text
+from ropewalk.apps.documents.parts import MOST_TEXT, Block, table_text
 
 MOST_PAGES = 5000
 _RULE = 3  # points; anything thicker is a fill
@@ -31,10 +31,14 @@ def read_pdf(path: Path, notes: list[str], advance: Callable[[float], object]) -
             document = stack.enter_context(closing(pdfium.PdfDocument(path)))
             if len(document) > MOST_PAGES:
                 raise ValueError(f"has {len(document):,} pages, past the limit of {MOST_PAGES:,}; split it")
-            pages, scans = [], []
+            pages, scans, characters = [], [], 0
             for number, page in enumerate(document, 1):
                 with closing(page):
-                    pages.append(_read_page(path, page, number, notes))
+                    text = page.get_textpage()
+                    characters += text.count_chars()
+                    if characters > MOST_TEXT:
+                        raise ValueError(f"holds text past the limit of {MOST_TEXT // 10**6} MB; split it")
+                    pages.append(_read_page(path, page, text, number, notes))
                     if not pages[-1] and any(page.get_objects()):
                         scans.append(number)
                 advance(1 / len(document))
@@ -51,8 +55,7 @@ def read_pdf(path: Path, notes: list[str], advance: Callable[[float], object]) -
     return find_blocks(pages, titles)
 
 
-def _read_page(path: Path, page: Any, number: int, notes: list[str]) -> list[Line]:
-    text = page.get_textpage()
+def _read_page(path: Path, page: Any, text: Any, number: int, notes: list[str]) -> list[Line]:
     lines = list(_lines(text, number, page.get_bbox()))
     try:
         tables = _tables(path, page, number) if lines and _has_rules(page) else []

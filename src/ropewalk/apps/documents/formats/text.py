@@ -52,9 +52,11 @@ def _decode(path: Path) -> str:
     try:
         text = content.decode()  # first, as the detector can take short or unusual UTF-8 for something else
     except UnicodeDecodeError:
-        text = str(from_bytes(content, cp_isolation=_WINDOWS_ENCODINGS, preemptive_behaviour=False).best() or "\0")
+        text = str(from_bytes(content, cp_isolation=_WINDOWS_ENCODINGS, preemptive_behaviour=False).best() or "")
+        if not text:
+            raise ValueError("is not text in a known encoding; save it as UTF-8") from None
     if "\0" in text:
-        raise ValueError("is not text in a known encoding; save it as UTF-8")
+        raise ValueError("holds NUL bytes, so it is not text, or is UTF-16 without a mark; save it as UTF-8")
     return re.sub("\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
 
 

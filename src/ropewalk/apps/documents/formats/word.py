@@ -14,6 +14,7 @@ from docx.oxml import parse_xml
 from docx.oxml.ns import nsmap, qn
 from lxml import etree
 
+from ropewalk.apps.documents.headings import is_title
 from ropewalk.apps.documents.numbering import write_number
 from ropewalk.apps.documents.parts import Block, table_text
 
@@ -22,6 +23,7 @@ LARGEST_MARKUP = 50_000_000  # bytes; parsed, it takes over ten times as much
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # holds encrypted documents, and those of Word 2003
 _SPACES = {"w": nsmap["w"], "m": nsmap["m"], "mc": "http://schemas.openxmlformats.org/markup-compatibility/2006"}
 _SHOWN = "[not(ancestor::w:del or ancestor::w:moveFrom or ancestor::mc:Fallback)]"
+_PLAIN_RUNS = ".//w:r[normalize-space(w:t)][not(w:rPr/w:b[not(@w:val='0' or @w:val='false')])]"
 _MARKS = {qn("w:tab"): "\t", qn("w:br"): "\n", qn("w:cr"): "\n", qn("w:noBreakHyphen"): "-"}
 
 
@@ -104,14 +106,19 @@ class _WordReader:
         self._page, self._after_break = 1, False
 
     def read(self) -> list[Block]:
-        blocks = []
+        blocks, bold = [], []
         for element in _children(self.body, "w:p", "w:tbl"):
             notes: list[Any] = []
             if element.tag == qn("w:p"):
                 blocks.append(self._paragraph(element, notes))
+                if blocks[-1].text and is_title(blocks[-1].text) and not _values(element, _PLAIN_RUNS):
+                    bold.append(blocks[-1])
             else:
                 blocks += self._table(element, notes)
             blocks += [Block(f"Note: {self._text(note, []).strip()}", self._page) for note in notes]
+        if len(bold) > 1 and not any(block.level for block in blocks):  # headings made by hand
+            for block in bold:
+                block.level = 1
         # Word records where it last broke the pages, but not all of them, and other programs record none.
         if self._stated_pages != [str(self._page)] or not _values(self.body, ".//w:lastRenderedPageBreak"):
             for block in blocks:
