@@ -38,7 +38,7 @@ def model():
     ("family", "settings"),
     [
         ("llama", {}),
-        ("gptj", {}),
+        ("falcon", {}),
         ("cohere", {}),
         ("nanochat", {}),
         ("deepseek_v3", {}),
@@ -66,6 +66,13 @@ def test_one_layer_follows_the_definition_on_stocks_own_rotation(family, setting
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "smollm3", "lfm2"])
 def test_grouping_keeps_short_results_and_depends_only_on_earlier_tokens(family):
     assert check_grouped(build(family).model)
+
+
+def test_a_stock_table_of_positions_is_no_limit():
+    short, roomy = (build("gptj", n_positions=rows).model for rows in (TRAINED, LENGTH))
+    rw.extend(short, length=LENGTH)
+    rw.extend(roomy, length=LENGTH, trained_length=TRAINED)
+    assert_same(logits(short, tokens(LENGTH)), logits(roomy, tokens(LENGTH)))
 
 
 @pytest.mark.parametrize("rope", [None, {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}, LONGROPE])

@@ -143,7 +143,7 @@ def test_a_method_that_has_collapsed_is_not_read_further():
     assert (len(run.points), run.note) == (1, "stopped, having collapsed at 96")
 
 
-def test_the_verdict_needs_recall_and_perplexity_at_every_shorter_length():
+def test_the_verdict_needs_both_recall_and_perplexity():
     def verdict(**results):
         runs = {
             name: Run(
@@ -158,7 +158,8 @@ def test_the_verdict_needs_recall_and_perplexity_at_every_shorter_length():
     assert verdict(none=[good, (3, 9)], yarn=[good, good], grouped=[good, (1, 9)]).endswith(
         "2,000 tokens, with method grouped."
     )
-    assert verdict(none=[good], yarn=[(1, 10), (1, 8), good]) == "M can really use 1,000 tokens, with no extension."
+    assert verdict(none=[good], yarn=[(1, 10), (1, 8)]) == "M can really use 1,000 tokens, with no extension."
+    assert verdict(yarn=[(1, 8), good]).endswith("2,000 tokens, with method yarn, though it falls short at 1,000.")
     assert "none of the lengths" in verdict(none=[(1.2, 10)])
 
 
@@ -167,7 +168,7 @@ def test_the_command_prints_a_table_a_last_line_progress_and_a_plot(command, tmp
     lines = out.splitlines()
     assert status == 0
     assert {line.split()[0] for line in lines[1:-2]} == {"none", "grouped", "yarn", "ntk", "linear"}
-    assert lines[-1] == f"{tmp_path} can use none of the lengths tried: it fails already at 96 tokens."
+    assert lines[-1] == f"{tmp_path} can use none of the lengths tried; measure a shorter one."
     assert "100%" in err
     assert " left" in err
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

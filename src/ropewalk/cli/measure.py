@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
         findings.resume(options.save)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a job's time limit sends
     try:
-        measurement.run(progress=True, on_change=lambda: options.save and findings.save(options.save))
+        measurement.run(progress=True, on_change=lambda: findings.save(options.save) if options.save else None)
     finally:
         signal.signal(signal.SIGTERM, previous)
         print(findings.to_json() if options.json else f"{findings.table()}\n\n{findings.verdict()}", flush=True)

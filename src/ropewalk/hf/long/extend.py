@@ -73,8 +73,8 @@ def read_trained_length(model: Any) -> int:
         return earlier.trained
     config = model.config.get_text_config(decoder=True)
     names = ("max_position_embeddings", "max_seq_len", "seq_length")
-    stated = next(filter(None, (getattr(config, name, None) for name in names)), None)
-    if stated is None and config.model_type != "bloom":
+    stated = next(filter(None, (getattr(config, name, None) for name in names)), 0)
+    if not stated and config.model_type != "bloom":
         raise UnsupportedModel(f"the config of {type(model).__name__} states no trained length; pass trained_length")
     block = getattr(config, "rope_parameters", None) or {}
     block = block.get("full_attention") or block

@@ -43,11 +43,6 @@ class Run:
     finished: bool = False
     note: str | None = None
 
-    @property
-    def usable(self) -> list[Point]:
-        """Those before the first failure."""
-        return self.points[: next((n for n, point in enumerate(self.points) if not point.is_usable), None)]
-
 
 @dataclass
 class Findings:
@@ -62,7 +57,7 @@ class Findings:
 
     def best(self) -> tuple[int, str | None]:
         """The longest usable length, and its method: no extension if that will do, or else the least perplexed."""
-        ends = {name: run.usable[-1] for name, run in self.runs.items() if run.usable}
+        ends = {name: point for name, run in self.runs.items() for point in run.points if point.is_usable}
         if not ends:
             return 0, None
         name = min(ends, key=lambda name: (-ends[name].length, name != "none", ends[name].perplexity))
@@ -74,12 +69,11 @@ class Findings:
         if not any(run.points for run in self.runs.values()):
             return f"{start}no length has been measured."
         if method is None:
-            return (
-                f"{start}{self.setting['model']} can use none of the lengths tried: it fails already at"
-                f" {self.setting['lengths'][0]:,} tokens."
-            )
+            return f"{start}{self.setting['model']} can use none of the lengths tried; measure a shorter one."
         how = "no extension" if method == "none" else f"method {method}"
-        return f"{start}{self.setting['model']} can really use {length:,} tokens, with {how}."
+        weak = [f"{each.length:,}" for each in self.runs[method].points if each.length < length and not each.is_usable]
+        though = f", though it falls short at {' and '.join(weak)}" if weak else ""
+        return f"{start}{self.setting['model']} can really use {length:,} tokens, with {how}{though}."
 
     def table(self) -> str:
         lines = [f"{'method':8}{'length':>10}{'perplexity':>12}{'/ window':>10}{'recall':>8}  by depth, first to last"]

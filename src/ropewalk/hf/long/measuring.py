@@ -56,7 +56,11 @@ class Measurement:
         self.model, self.length, keys = model, whole("length", length), whole("keys", keys)
         if model.config.is_encoder_decoder or not model.can_generate():
             raise UnsupportedModel(f"{type(model).__name__} is not a causal language model")
-        self.trained = read_trained_length(model) if trained_length is None else whole("trained_length", trained_length)
+        self.trained = self.length  # a recurrent model states none
+        with suppress(UnsupportedModel):
+            self.trained = (
+                read_trained_length(model) if trained_length is None else whole("trained_length", trained_length)
+            )
         methods = self._methods(methods)
         sample = prefill(model, torch.tensor([tokenizer("A few words", add_special_tokens=False)["input_ids"]])).cache
         memory.check_fits(model, sample, length, min(self.trained, length), CHUNK)
