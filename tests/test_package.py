@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import ropewalk as rw
+from ropewalk.cli import COMMANDS
 
 SOURCE = Path(rw.__file__).parent
 
@@ -18,8 +19,8 @@ def run(program, *hidden):
     return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
 
 
-def test_the_core_imports_neither_hf_nor_the_commands():
-    outer = (SOURCE / "hf", SOURCE / "cli")
+def test_the_core_imports_neither_hf_nor_apps_nor_commands():
+    outer = (SOURCE / "hf", SOURCE / "apps", SOURCE / "cli")
     core = [file for file in SOURCE.rglob("*.py") if not any(map(file.is_relative_to, outer))]
     core.remove(SOURCE / "__init__.py")  # which names them for type checkers
     imported = {
@@ -30,7 +31,7 @@ def test_the_core_imports_neither_hf_nor_the_commands():
         for alias in node.names
     }
     assert "torch" in imported
-    assert not [name for name in imported if name.startswith(("ropewalk.hf", "ropewalk.cli", "transformers"))]
+    assert not [name for name in imported if name.startswith(("ropewalk.hf", "ropewalk.apps", "ropewalk.cli", "transformers"))]
 
 
 def test_the_core_runs_without_any_extra():
@@ -38,7 +39,7 @@ def test_the_core_runs_without_any_extra():
     assert run(program, "transformers", "triton", "mlx", "matplotlib").stdout == "2.0\n"
 
 
-@pytest.mark.parametrize("command", [[], ["check"], ["inspect"], ["measure"]], ids=str)
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
 def test_help_answers_without_torch(command):
     result = run(f"from ropewalk.cli import main; main({[*command, '--help']})", "torch", "transformers")
     assert result.stdout.startswith("usage: ropewalk")
