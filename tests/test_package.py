@@ -31,7 +31,9 @@ def test_the_core_imports_neither_hf_nor_apps_nor_commands():
         for alias in node.names
     }
     assert "torch" in imported
-    assert not [name for name in imported if name.startswith(("ropewalk.hf", "ropewalk.apps", "ropewalk.cli", "transformers"))]
+    assert not [
+        name for name in imported if name.startswith(("ropewalk.hf", "ropewalk.apps", "ropewalk.cli", "transformers"))
+    ]
 
 
 def test_the_core_runs_without_any_extra():
@@ -47,6 +49,8 @@ def test_help_answers_without_torch(command):
 
 @pytest.mark.parametrize("command", [["check"], ["inspect"], ["measure", "--length", "9", "--text", __file__]], ids=len)
 def test_a_missing_extra_is_one_line_with_the_remedy(command):
-    result = run(f"from ropewalk.cli import main; sys.exit(main({[*command, 'model']}))", "transformers")
+    result = run(
+        f"from ropewalk.cli import main; sys.exit(main({[*command, 'model']}))", "transformers", "huggingface_hub"
+    )
     assert result.returncode == 1
     assert result.stderr == f"ropewalk {command[0]}: this needs transformers: pip install 'ropewalk[hf]'\n"

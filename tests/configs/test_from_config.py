@@ -39,7 +39,7 @@ def test_every_kind_of_source_gives_the_same_encoding(tmp_path):
 def test_a_hub_id_is_downloaded_as_json_only(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"auto_map": {"AutoConfig": "code.Config"}}))
     (tmp_path / "code.py").write_text("raise SystemExit('remote code ran')")
-    monkeypatch.setattr("ropewalk.hf.hub.hf_hub_download", lambda name, file: tmp_path / file)
+    monkeypatch.setattr("ropewalk._hub.hf_hub_download", lambda name, file: tmp_path / file)
     assert rw.from_config("some/model").head_dim == rw.from_config(tmp_path).head_dim == 128
 
 

@@ -9,7 +9,7 @@ import threading
 import huggingface_hub
 import pytest
 
-from ropewalk.hf import hub
+from ropewalk import _hub as hub
 
 BODY = b'{"model_type": "llama"}'
 ANSWERS = {

@@ -182,7 +182,7 @@ def test_a_hub_id_fetches_only_the_files_that_are_needed(ropewalk, folders, monk
         fetched.append(filename)
         return folders["300m"] / filename
 
-    monkeypatch.setattr("ropewalk.apps.perception.checkpoint.hf_hub_download", download)
+    monkeypatch.setattr("ropewalk._hub.hf_hub_download", download)
     assert ropewalk("segment", "some/falcon", "a.png", "-q", "car")[0] == 1
     assert fetched == ["config.json"]
     assert ropewalk("detect", "some/falcon", "a.png", "-q", "car") == ropewalk("detect", "300m", "a.png", "-q", "car")

@@ -19,8 +19,9 @@ def run(options: argparse.Namespace) -> None:
         require("matplotlib", "plot")
         if options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise ValueError(f"--plot {options.plot} must end in .png, .svg or .pdf")
+    require("transformers", "hf")
+    from ropewalk._hub import read_config
     from ropewalk.hf.configs.explain import explain, in_words
-    from ropewalk.hf.hub import read_config
 
     logging.getLogger("transformers").setLevel(logging.ERROR)  # its remarks on the config are in the report
     report = explain(read_config(options.model))

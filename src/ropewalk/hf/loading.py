@@ -10,7 +10,8 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
 from ropewalk._checks import one_of
-from ropewalk.hf.hub import read_config
+from ropewalk._devices import usable
+from ropewalk._hub import model_file, read_json
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _CPU_FEATURES = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("amx_fp16", "fp16_arith")}
@@ -24,10 +25,8 @@ def load(
     By default it goes to the accelerator if there is one, and keeps the checkpoint's dtype unless the device would
     emulate that; then it is float32.
     """
-    settings, device = read_config(model), _device(device)
+    settings, device = read_json(model_file(model, "config.json")), usable(device)
     source = str(Path(model).expanduser()) if Path(model).expanduser().exists() else str(model)
-    if Path(source).is_file():
-        raise ValueError(f"{model} is a file; name the folder that holds the model")
     if settings.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ValueError(
             f"{model} has model_type={settings.get('model_type')!r}, which transformers {transformers.__version__}"
@@ -52,18 +51,6 @@ def load(
     if missing := sorted(found["missing_keys"]):
         raise ValueError(f"the weights of {model} lack {len(missing)} tensors, such as {missing[0]}")
     return loaded.to(device).eval(), _tokenizer(source, config)
-
-
-def _device(device: str | torch.device | None) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    try:
-        chosen = torch.device(device or accelerator or "cpu")
-    except RuntimeError:
-        raise ValueError(f"device={device!r} is unknown; use one such as 'cpu' or 'cuda:0'") from None
-    present = accelerator and chosen.type == accelerator.type and (chosen.index or 0) < torch.accelerator.device_count()
-    if chosen.type != "cpu" and not present:
-        raise ValueError(f"device={device!r} is not available on this machine; use 'cpu'")
-    return chosen
 
 
 def _is_native(dtype: Any, device: torch.device) -> bool:

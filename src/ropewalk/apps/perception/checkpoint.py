@@ -1,16 +1,14 @@
 """Reads a checkpoint's files, from a folder or the hub, and refuses any that do not fit its config."""
 
-import json
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import errors, hf_hub_download
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ropewalk._hub import model_file, read_json
 from ropewalk.apps.perception.config import Config
 from ropewalk.apps.perception.vocabulary import Vocabulary
 
@@ -21,11 +19,7 @@ class Checkpoint:
     """The config is read at once, so that a wrong model is refused before its weights are downloaded."""
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        self._source, self._folder = source, Path(source).expanduser()
-        if self._folder.is_file():
-            raise ValueError(f"{source} is a file; name the folder that holds the model")
-        if not isinstance(source, str) and not self._folder.exists():
-            raise FileNotFoundError(f"{source} does not exist")
+        self._source = source
         settings = self._json("config.json")
         names = [settings.get("model_type"), settings.get("architectures")]
         if any(names) and "falcon" not in str(names).lower():
@@ -46,7 +40,7 @@ class Checkpoint:
         return Vocabulary(self._json("tokenizer.json"), roles, self.config)
 
     def weights(self) -> Weights:
-        path = self._file("model.safetensors")
+        path = model_file(self._source, "model.safetensors")
         try:
             weights = load_file(path)
         except SafetensorError as error:
@@ -65,39 +59,14 @@ class Checkpoint:
                 raise ValueError(f"{name} is {weights[name].dtype} in {path}; use a checkpoint that is not quantised")
         return weights
 
-    def _file(self, name: str) -> Path:
-        if not self._folder.is_dir():
-            return _download(str(self._source), name)
-        if not (self._folder / name).is_file():
-            raise FileNotFoundError(f"{self._source} has no {name}")
-        return self._folder / name
-
     def _json(self, name: str) -> dict[str, Any]:
-        path = self._file(name)
-        try:
-            content = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise ValueError(f"{path} holds a JSON {type(content).__name__}, not an object")
-        return content
+        return read_json(model_file(self._source, name))
 
     def _optional(self, name: str) -> dict[str, Any]:
         try:
             return self._json(name)
-        except FileNotFoundError:
+        except (FileNotFoundError, ConnectionError):  # offline, a file that was never there looks unreachable
             return {}
-
-
-def _download(model: str, name: str) -> Path:
-    try:
-        return Path(hf_hub_download(model, name))
-    except errors.HFValidationError:
-        raise FileNotFoundError(f"{model} does not exist, and is not a hub id") from None
-    except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        reason = "cannot be reached" if response is None else f"answers {response.status_code}"
-        raise FileNotFoundError(f"{model} is not a folder, and the hub {reason} for its {name}") from None
 
 
 def _some(names: list[str]) -> str:

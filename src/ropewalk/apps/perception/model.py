@@ -17,6 +17,7 @@ from torch.nn.functional import interpolate
 from tqdm import tqdm
 
 from ropewalk._checks import one_of
+from ropewalk._devices import usable
 from ropewalk.apps.perception.caches import ImageCache
 from ropewalk.apps.perception.checkpoint import Checkpoint
 from ropewalk.apps.perception.config import PATCH
@@ -64,7 +65,7 @@ def load(
     what it is doing on standard error, if that is a terminal.
     """
     precision = getattr(torch, one_of("dtype", str(dtype).removeprefix("torch."), ("float32", "bfloat16", "float16")))
-    device, checkpoint = _usable(device), Checkpoint(model)
+    device, checkpoint = usable(device), Checkpoint(model)
     if task is not None:
         checkpoint.config.require(one_of("task", task, ("detect", "segment", "ocr")))
     return Falcon(checkpoint, device, precision, progress)
@@ -227,15 +228,6 @@ class Falcon:
         logits = interpolate(logits[None, None], image.size, mode="bilinear")[0, 0]
         cut = math.log(options.mask_threshold / (1 - options.mask_threshold))
         return Mask.from_array((logits > cut).cpu().numpy().T)
-
-
-def _usable(device: str | torch.device | None) -> torch.device:
-    try:
-        found = torch.ones(1, device=device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
-        found.item()
-    except (RuntimeError, AssertionError, ImportError):  # which one depends on the device and on PyTorch's build
-        raise ValueError(f"device={device!r} is unknown or not available here; use one such as 'cpu'") from None
-    return found.device
 
 
 def _is_list(given: Any) -> bool:

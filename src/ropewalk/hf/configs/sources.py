@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+from ropewalk._hub import read_config
 from ropewalk.hf.configs.families import ALIASES, ALIBI, FAMILIES, REFUSALS, SINUSOIDAL, Config
-from ropewalk.hf.hub import read_config
 
 _TEXT_PARTS = {"text_config", "decoder", "decoder_config", "thinker_config"}
 
