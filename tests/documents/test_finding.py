@@ -61,6 +61,7 @@ def test_each_named_part_is_a_source_and_an_absent_one_is_said(manual):
 def test_what_a_named_part_never_mentions_is_sought_elsewhere(manual):
     sources = Documents(manual).sources("How does appendix A compare with the kettle?")
     assert [source.quote for source in sources] == ["Flax costs less.", "The kettle holds forty litres."]
+    assert len(Documents(manual).sources("What does appendix A say about the kettle?")) == 1
 
 
 def test_pages(read):
@@ -75,6 +76,8 @@ def test_a_file_or_an_outer_part_says_which_is_meant(tmp_path):
         (tmp_path / f"{name}.txt").write_text("\n\n".join(chapters))
     documents = Documents(tmp_path)
     assert len(documents.sources("Summarise chapter 1")) == 4
+    assert len(documents.sources("What is new in chapter 1?")) == 2
+    assert documents.find("What is new in chapter 1?").notes[0].startswith("4 parts have that number")
     assert [each.quote for each in documents.sources("chapter 1 of part 2 in the old lease")] == ["old_lease 21."]
 
 

@@ -23,6 +23,7 @@ _ASKING = re.compile(
     r"|mention(?:s|ed)?|according|happens?|cover(?:s|ed)?|contains?|please|(?:sub)?sections?|chapters?|documents?)\b"
     r"|[讲講说說写寫][了的]|是?[谁誰]|[为為是]?[什甚][么麼]|[请請][问問]|哪[些个個里裡一]?[章回节節]?|如何|怎[么麼样樣]|多少|[总總][结結]|概括|[内內]容|不同|[区區][别別]"
 )
+_COMPARING = re.compile(r"(?i)\b(?:compar|differ|contrast|versus|vs\b|relat|both|each)|比|不同|[区區][别別]|[异異]同")
 
 
 @dataclass(frozen=True)
@@ -67,19 +68,34 @@ class Documents:
             raise TypeError(f"question={question!r} must be a string")
         if not question.strip():
             raise ValueError(f"question={question!r} is empty; ask something")
-        parts, missing, rest = find_named(question, self._outlines)
-        wanted = terms(_ASKING.sub(" ", rest)) or ([] if parts else terms(question))
-        scores = self.index.scores(wanted)
-        parts = [Part(name, sorted(indices, key=lambda index: -scores[index])) for name, indices in parts]
+        groups, missing, rest = find_named(question, self._outlines)
+        notes = [f"no {name} was found in the documents" for name in missing]
+        wanted = terms(_ASKING.sub(" ", rest)) or ([] if groups else terms(question))
+        scores, is_comparison = self.index.scores(wanted), bool(_COMPARING.search(question))
+        distinct = {}
+        for group in groups:
+            # Among many files, each has its chapter 3. The question's other words say which is meant.
+            least = max(scores[part.passages].max() for part in group) / 4 * (len(group) > 2 and not is_comparison)
+            kept = [part for part in group if scores[part.passages].max() >= least]
+            if len(kept) < len(group):
+                notes.append(f"{len(group)} parts have that number; the {len(kept)} with the question's words count")
+            distinct |= {tuple(part.passages): part.name for part in kept}
+        parts = [Part(name, sorted(indices, key=lambda index: -scores[index])) for indices, name in distinct.items()]
         parts.sort(key=lambda part: -scores[part.passages[0]])
-        if parts:  # look elsewhere only for what they never mention, as in "how does 4.2 compare with Raft?"
-            inside = [index for part in parts for index in part.passages]
-            present = {term for term in wanted if self.index.scores([term])[inside].any()}
-            # A pair of Chinese characters may be no word at all, so it counts only if both are absent too.
-            absent = [term for term in wanted if len(term) > 1 and not present & {term, *term}]
-            scores = self.index.scores(absent)
-        matches = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores)].tolist()
-        return Found(parts, matches, wanted, [f"no {name} was found in the documents" for name in missing])
+        if parts:
+            scores = self.index.scores(self._sought_elsewhere(parts, wanted, is_comparison))
+        return Found(parts, np.argsort(-scores, kind="stable")[: np.count_nonzero(scores)].tolist(), wanted, notes)
+
+    def _sought_elsewhere(self, parts: list[Part], wanted: list[str], is_comparison: bool) -> list[str]:
+        """What the parts never mention, if that is compared with them or is most of the question.
+
+        Otherwise a model would credit section 4.2 with what another one says.
+        """
+        inside = [index for part in parts for index in part.passages]
+        present = {term for term in wanted if self.index.scores([term])[inside].any()}
+        # A pair of Chinese characters may be no word at all, so it counts only if both are absent too.
+        absent = [term for term in wanted if len(term) > 1 and not present & {term, *term}]
+        return absent if is_comparison or len(absent) > max(len(present), 1) else []
 
     def cite(self, found: Found, *, among: dict[int, Passage] | None = None, answer: str = "") -> list[Source]:
         """A source for each named part, and three if so many match. `answer` helps to pick their quotes."""

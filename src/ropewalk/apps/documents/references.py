@@ -45,7 +45,7 @@ class Part(NamedTuple):
 
 
 class Named(NamedTuple):
-    parts: list[Part]
+    groups: list[list[Part]]  # for each name, every part that has it
     missing: list[str]  # named, but in none of the documents
     rest: str  # the question without the parts and files that it names
 
@@ -128,9 +128,8 @@ def find_named(question: str, outlines: Sequence[Outline]) -> Named:
                 is_reference = is_reference or bool(found)
             if is_reference:
                 rest = rest[: match.start()] + " " * len(match[0]) + rest[match.end() :]
-    groups += filter(None, [[part for outline in outlines for part in outline.titled(rest)]])
-    parts = {tuple(part.passages): part for group in _narrow(groups) for part in group}
-    return Named(list(parts.values()), missing, rest if parts else question)
+    groups += [[part] for outline in outlines for part in outline.titled(rest)]
+    return Named(_narrow(groups), missing, rest if groups else question)
 
 
 def _named_files(question: str, outlines: Sequence[Outline]) -> tuple[Sequence[Outline], str]:
