@@ -35,7 +35,7 @@ def write_manual(path):
     return path
 
 
-def write_pdf(path, items, font="Helvetica", **options):
+def write_pdf(path, items, font="Helvetica", head="Ropeworks handbook", **options):
     """Items are text, (size, text), rows of a table, or None for a new page. Each page has a running head."""
     if font == "STSong-Light":
         pdfmetrics.registerFont(UnicodeCIDFont(font))
@@ -52,7 +52,7 @@ def write_pdf(path, items, font="Helvetica", **options):
 
     def margins(canvas, _):
         canvas.setFont("Helvetica", 9)
-        canvas.drawString(72, 810, "Ropeworks handbook")
+        canvas.drawString(72, 810, head)
         canvas.drawString(290, 30, str(canvas.getPageNumber()))
 
     SimpleDocTemplate(str(path), **options).build(list(map(flow, items)), onFirstPage=margins, onLaterPages=margins)

@@ -182,6 +182,17 @@ def test_pdf_columns_are_read_one_after_the_other(tmp_path):
     assert text_of(Documents(tmp_path / "a.pdf")).split() == " ".join(columns[0] + columns[1]).split()
 
 
+def test_pdf_words_broken_at_line_ends_are_mended(tmp_path):
+    path = write_pdf(tmp_path / "a.pdf", ["Good rope needs man-<br/>agement of its hand-<br/>laid yarn, laid by hand."])
+    assert "management of its hand-laid yarn" in text_of(Documents(path))
+
+
+def test_a_running_head_does_not_start_its_chapter_again(tmp_path):
+    items = [(18, "1 Fibres"), prose(0), None, prose(1), (14, "1.1 Hemp"), prose(2)]
+    documents = Documents(write_pdf(tmp_path / "a.pdf", items, head="Chapter 1: Fibres"))
+    assert outline(documents) == ["1 Fibres", "1 Fibres > 1.1 Hemp"]
+
+
 def test_word_numbers_tables_changes_and_notes(tmp_path):
     document = numbered_word_document()
     for level, title in [(1, "Fibres"), (2, "Hemp"), (2, "Flax"), (1, "Laying"), (2, "Twist")]:

@@ -14,7 +14,7 @@ import pypdfium2 as pdfium
 from pdfplumber.utils.exceptions import MalformedPDFException, PdfminerException
 from pypdfium2 import raw
 
-from ropewalk.apps.documents.formats.typesetting import Line, find_blocks, join_lines
+from ropewalk.apps.documents.formats.typesetting import BREAK, Line, find_blocks, join_lines
 from ropewalk.apps.documents.parts import MOST_TEXT, Block, table_text
 
 MOST_PAGES = 5000
@@ -75,8 +75,9 @@ def _read_page(path: Path, page: Any, text: Any, number: int, notes: list[str]) 
 
 def _clean(text: str) -> str:
     """PDFium marks a hyphen at the end of a line; symbol fonts put their bullets in the private range."""
-    text = re.sub("[\x02\ufffe](?:\r\n)?", "-", text)
-    return re.sub("[\0-\x08\u200b\xad]", "", re.sub("[\uf000-\uf0ff]", "•", text))
+    text = re.sub("[\x02\ufffe](?:\r\n)?", BREAK, text)
+    text = re.sub(r" ?\.(?: ?\.){4,} ?", " .... ", text)  # the dots of a table of contents cost many tokens
+    return re.sub("[\0-\x08\u200b]", "", re.sub("[\uf000-\uf0ff]", "•", text))
 
 
 def _lines(text: Any, number: int, box: tuple[float, ...]) -> Iterator[Line]:

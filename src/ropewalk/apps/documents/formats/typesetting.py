@@ -7,9 +7,10 @@ from itertools import pairwise
 from statistics import median_low
 from typing import NamedTuple
 
-from ropewalk.apps.documents.headings import is_title, starts_with_label
+from ropewalk.apps.documents.headings import is_title, read_heading, starts_with_label
 from ropewalk.apps.documents.parts import HAN, Block, size, squash
 
+BREAK = "\xad"  # a hyphen at the end of a line, which may or may not belong to the word
 _WIDE = re.compile(f"[{HAN}\u3000-\u303f\uff00-\uffef]")
 _BULLETS = "•●○■▪◦—–*-"
 _ITEM = re.compile(rf"[{_BULLETS}]|o |\(?\w{{1,3}}\) |\d+\. |\d+(?:\.\d+)+\.?(?: [^a-z]|$)")
@@ -33,7 +34,7 @@ class Line(NamedTuple):
 def join_lines(lines: Iterable[str]) -> str:
     text = ""
     for line in filter(None, map(str.strip, lines)):
-        is_tight = not text or (_WIDE.match(text[-1]) and _WIDE.match(line)) or re.search(r"\w-$", text[-2:])
+        is_tight = not text or (_WIDE.match(text[-1]) and _WIDE.match(line)) or re.search(rf"\w[-{BREAK}]$", text[-2:])
         text += line if is_tight else f" {line}"
     return text
 
@@ -52,6 +53,7 @@ def find_blocks(pages: list[list[Line]], bookmarks: set[tuple[int, str]]) -> lis
     blocks = [
         Block(join_lines(each.text for each in group), group[0].page, is_table=group[0].is_table) for group in groups
     ]
+    _mend_words(blocks)
     titles = {
         index: group[0]
         for index, (group, block) in enumerate(zip(groups, blocks, strict=True))
@@ -73,7 +75,27 @@ def find_blocks(pages: list[list[Line]], bookmarks: set[tuple[int, str]]) -> lis
         is_cover = line.page == 1 and uses.total() > 3 and uses[line.size] <= uses.total() // 20
         if not is_cover or starts_with_label(line.text):
             blocks[index].level = 1 + ranks.index(line.size)
-    return blocks
+    # A running head that names the current chapter would start it again on each page.
+    names = {_name(block.text) for block in blocks if block.level} - {""}
+    heads = {index for index, line in titles.items() if line.is_margin and _name(blocks[index].text) in names}
+    return [block for index, block in enumerate(blocks) if block.level or index not in heads]
+
+
+def _name(title: str) -> str:
+    return squash(re.sub(r"\d", "", read_heading(title).name))
+
+
+def _mend_words(blocks: list[Block]) -> None:
+    """The document's other words tell "man-agement" from "key-value"."""
+    words = {word for block in blocks for word in re.findall(rf"[\w{BREAK}-]+", block.text.lower())}
+
+    def mend(match: re.Match[str]) -> str:
+        start, end = match[1].lower(), match[2].lower()
+        is_compound = f"{start}-{end}" in words or (start + end not in words and {start, end} <= words)
+        return match[1] + "-" * (is_compound or not (start.isalpha() and match[2][0].islower())) + match[2]
+
+    for block in blocks:
+        block.text = re.sub(rf"\b(\w+){BREAK}(\w+)", mend, block.text).replace(BREAK, "-")
 
 
 def _without_running_heads(pages: list[list[Line]]) -> list[Line]:
@@ -110,7 +132,9 @@ def _paragraphs(lines: list[Line], body: float, bookmarks: set[tuple[int, str]])
         is_apart = not -0.5 * line.size < step < line.size * (2.6 if is_large else 1.2 * leading)
         is_marked = any((each.page, squash(each.text)) in bookmarks for each in (last, line))
         after_stop = is_large or last.text[-1] in ".:。：" or last.text[-1].isdigit()
-        starts = _ITEM.match(line.text) or (after_stop and starts_with_label(line.text))
+        starts = (
+            _ITEM.match(line.text) or _ENDS_IN_PAGE.search(last.text) or (after_stop and starts_with_label(line.text))
+        )
         if differs or is_apart or is_short or is_marked or starts or last.is_bold != line.is_bold:
             groups.append([])
         groups[-1].append(line)
