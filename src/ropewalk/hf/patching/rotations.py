@@ -27,7 +27,7 @@ class Rule(NamedTuple):
     def reference(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """In plain PyTorch, from `[batch, tokens, pairs]`."""
         table = reference.join_pairs(cos, sin, self.turn.adjacent).unsqueeze(2)
-        return reference.rotate(_unweave(x) if self.unweaves else x, table, self.turn)
+        return reference.rotate(x[..., _unwoven(x)] if self.unweaves else x, table, self.turn)
 
     def __str__(self) -> str:
         pairs = (
@@ -57,8 +57,9 @@ def turns(pairs: int, width: int, token_dims: Sequence[int | None]) -> Iterator[
         yield Turn(adjacent, offset, width, token_dim, inverse)
 
 
-def _unweave(x: Tensor) -> Tensor:
-    return x.view(*x.shape[:-1], -1, 2).mT.reshape(x.shape)
+def _unwoven(x: Tensor) -> Tensor:
+    """The even channels' indices, then the odd ones'."""
+    return torch.arange(x.shape[-1], device=x.device).view(-1, 2).T.flatten()
 
 
 def find_rule(function: Callable[..., Any], question: Question) -> Rule | None:
@@ -214,9 +215,12 @@ def _fits(rule: Rule, tensors: Sequence[Tensor], table: Tensor) -> bool:
 def _rotation(rule: Rule, given: Sequence[Any]) -> Callable[..., tuple[Tensor, ...]]:
     if not rule.unweaves and rule.dtypes[0] is rule.dtypes[-1] is given[0].dtype is given[len(rule.dtypes) - 1].dtype:
         return routing.rotate
+    order = _unwoven(given[0]) if rule.unweaves else None
+    orders = [] if order is None else [order.expand(x.shape) for x in given[: len(rule.dtypes)]]
 
     def convert_and_rotate(tensors: Sequence[Tensor], table: Tensor, turn: Turn) -> tuple[Tensor, ...]:
-        tensors = [_unweave(x) for x in tensors] if rule.unweaves else tensors
+        if orders:  # gather is three times as quick as slicing and joining
+            tensors = [x.gather(-1, each) for x, each in zip(tensors, orders, strict=True)]
         tensors = [x if x.dtype is dtype else x.to(dtype) for x, dtype in zip(tensors, rule.dtypes, strict=True)]
         if rule.dtypes[0] is rule.dtypes[-1]:
             return routing.rotate(tensors, table, turn)
