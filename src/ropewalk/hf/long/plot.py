@@ -10,7 +10,7 @@ from ropewalk.hf.long.findings import Findings
 
 def draw(findings: Findings, path: Path) -> None:
     figure = Figure(figsize=(11, 4.5), layout="constrained")
-    figure.suptitle(findings.verdict())
+    figure.suptitle(findings.verdict(), fontsize=10, wrap=True)
     curves, grid = figure.subplots(1, 2, width_ratios=(3, 2))
     labels: list[str] = []
     for index, (name, run) in enumerate(findings.runs.items()):
@@ -31,7 +31,7 @@ def draw(findings: Findings, path: Path) -> None:
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
     curves.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
     if curves.get_legend_handles_labels()[0]:
-        curves.legend()
+        figure.legend(loc="outside lower center", ncols=7, frameon=False)
     grid.set(xlabel="depth of the pass key, %  (o recalled, x missed)", xlim=(0, 100))
     grid.set_yticks(range(len(labels)), labels)
     grid.invert_yaxis()
