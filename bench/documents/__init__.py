@@ -14,12 +14,12 @@ def _load():
 
 
 def documents():
-    """Finding the place, and answering. About half an hour on one core."""
+    """Finding the place, and answering. About 40 minutes on one core."""
     loaded = _load()
     places.paragraphs()
     places.embeddings()
     places.sections()
-    answers.table(loaded, "tuning", ["256 tokens", "512 tokens", "1024 tokens"], 40)
+    answers.table(loaded, "tuning", ["256 tokens", "1024 tokens"], 30)
     answers.table(loaded, "report", ["cut at the window", "top four chunks", "whole document", "default"], 100)
 
 

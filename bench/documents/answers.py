@@ -64,7 +64,7 @@ READINGS = {
     "top four chunks": top_four_chunks,
     "whole document": partial(ropewalk_ask, context=24_576),
     "default": ropewalk_ask,
-    **{f"{size} tokens": partial(ropewalk_ask, passage_tokens=size) for size in (256, 512, 1024, 2048)},
+    **{f"{size} tokens": partial(ropewalk_ask, passage_tokens=size) for size in (256, 1024)},
 }
 
 
