@@ -72,7 +72,7 @@ class Documents:
         notes = [f"no {name} was found in the documents" for name in missing]
         wanted = terms(_ASKING.sub(" ", rest)) or ([] if groups else terms(question))
         scores, is_comparison = self.index.scores(wanted), bool(_COMPARING.search(question))
-        distinct = {}
+        distinct: dict[tuple[int, ...], str] = {}
         for group in groups:
             # Among many files, each has its chapter 3. The question's other words say which is meant.
             least = max(scores[part.passages].max() for part in group) / 4 * (len(group) > 2 and not is_comparison)
