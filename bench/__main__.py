@@ -33,7 +33,7 @@ parser.add_argument(
     "sections",
     nargs="*",
     metavar="SECTION",
-    help=f"any of {', '.join(MODULES)}; by default, all but {' and '.join(SLOW_SECTIONS)}",
+    help=f"any of {', '.join(MODULES)}; by default, all but {', '.join(SLOW_SECTIONS)}",
 )
 chosen = parser.parse_args().sections or SECTIONS
 if unknown := set(chosen) - set(MODULES):

@@ -163,9 +163,10 @@ def _stand_in(stock: Any, count: int, form: Form) -> Callable[..., Any]:
         if len(args) < arity:
             keywords = dict(kwargs)
             given = (*args, *[keywords.pop(name, None) for name in names[len(args) :]])
-        first, last = given[count], given[arity - 1]
+        first = given[count]
         angles = getattr(first, "_ropewalk", None)
-        if angles is None or (paired and last is not angles.partner) or first._version or last._version:
+        # Cosines and sines are views of one tensor, so a write to either changes the version.
+        if angles is None or (paired and given[count + 1] is not angles.partner) or first._version:
             angles = _adopt(form, given[count:arity])
             if angles is None:
                 return stock(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, NamedTuple
@@ -124,10 +123,13 @@ class Table:
             shape, flat = (*position_ids.shape, -1), self(x, position_ids.reshape(1, -1))
             return tuple(each.view(shape) for each in flat) if isinstance(flat, tuple) else flat.view(shape)
         angles = self.angles(x, position_ids)
-        # Tensors made in inference mode would not count the writes to them.
-        with torch.inference_mode(False) if not is_compiling() and torch.is_inference_mode_enabled() else nullcontext():
+        eager = not is_compiling()
+        if eager and torch.is_inference_mode_enabled():  # whose tensors would not count the writes to them
+            with torch.inference_mode(False):
+                arranged = self.form.arrange(angles.cos_sin(), x.dtype)
+        else:
             arranged = self.form.arrange(angles.cos_sin(), x.dtype)
-        if self.follows_length or not is_compiling():
+        if eager or self.follows_length:
             first, last = arranged if isinstance(arranged, tuple) else (arranged, None)
             first._ropewalk, angles.partner = angles, last
         return arranged
