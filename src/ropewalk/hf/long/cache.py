@@ -10,7 +10,7 @@ from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWin
 from ropewalk._checks import whole
 from ropewalk._errors import UnsupportedModel
 from ropewalk.hf import alibi
-from ropewalk.hf.patching import _root
+from ropewalk.hf.patching import outermost
 from ropewalk.hf.patching.cached_keys import find_rotations
 from ropewalk.hf.patching.changes import is_changed
 
@@ -22,7 +22,7 @@ def drop_span(model: nn.Module, cache: Any, start: int, stop: int) -> None:
     `attention_mask`; the span must hold no padding. Keep the first few tokens, on which most models rest their
     attention. The later tokens keep what they learnt from the span, so this is not the same as never having read it.
     """
-    root, start, stop = _root(model), whole("start", start, 0), whole("stop", stop, 0)
+    root, start, stop = outermost(model), whole("start", start, 0), whole("stop", stop, 0)
     if not isinstance(cache, Cache):
         raise TypeError(f"cache is a {type(cache).__name__}; pass the cache that the model returned")
     for index, layer in enumerate(cache.layers):

@@ -13,7 +13,7 @@ from ropewalk._errors import UnsupportedModel
 from ropewalk.attention.grouped import Grouping
 from ropewalk.hf import alibi
 from ropewalk.hf.long import grouping, limits, rescaling
-from ropewalk.hf.patching import Report, _root, patch, unpatch
+from ropewalk.hf.patching import Report, outermost, patch, unpatch
 from ropewalk.hf.patching.changes import Changes, is_changed
 from ropewalk.rotary.scalings import DynamicNTK
 
@@ -43,7 +43,7 @@ def extend(model: nn.Module, *, length: int, method: str = "grouped", trained_le
     Raises:
         UnsupportedModel: with the reason. The model is then as it was.
     """
-    root, length, method = _root(model), whole("length", length), one_of("method", method, METHODS)
+    root, length, method = outermost(model), whole("length", length), one_of("method", method, METHODS)
     trained = read_trained_length(root) if trained_length is None else whole("trained_length", trained_length, 4)
     if alibi.uses_alibi(root):
         if method != "grouped":

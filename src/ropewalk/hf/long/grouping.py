@@ -19,7 +19,7 @@ from ropewalk._errors import UnsupportedModel
 from ropewalk.attention.grouped import GroupedAttention, Grouping
 from ropewalk.hf.long.sequences import Sequence, find_sequences
 from ropewalk.hf.patching import trial
-from ropewalk.hf.patching.cached_keys import CachedRotation, _find_rotation
+from ropewalk.hf.patching.cached_keys import CachedRotation, find_rotation
 from ropewalk.hf.patching.changes import Changes
 from ropewalk.hf.patching.tables import Table
 
@@ -78,7 +78,7 @@ def install(decoder: Any, tables: list[Table], trained: int, length: int, change
         window = _window(module, calls[0][4])
         if window is not None and window <= trained:
             continue
-        rotation = _find_rotation(index, {"keys": here[module][0][1]}, {"keys": there[module][0][1]}, tables, step)
+        rotation = find_rotation(index, {"keys": here[module][0][1]}, {"keys": there[module][0][1]}, tables, step)
         if rotation is None:
             continue
         if window is not None and window < length:

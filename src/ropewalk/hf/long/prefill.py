@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from ropewalk._checks import whole
 from ropewalk._errors import UnsupportedModel
-from ropewalk.hf.patching import _root
+from ropewalk.hf.patching import outermost
 from ropewalk.hf.patching.cached_keys import find_cache
 
 CHUNK = 512
@@ -39,7 +39,7 @@ def prefill(
         raise TypeError(f"input_ids is a {getattr(input_ids, 'dtype', type(input_ids))}; pass a tensor of token ids")
     if input_ids.dim() != 2 or not input_ids.numel():
         raise ValueError(f"input_ids has shape {list(input_ids.shape)}; pass [batch, tokens], with at least one token")
-    past, root = cached_tokens(cache), _root(model)
+    past, root = cached_tokens(cache), outermost(model)
     shape = [len(input_ids), past + input_ids.shape[1]]
     if attention_mask is not None and list(attention_mask.shape) != shape:
         raise ValueError(f"attention_mask has shape {list(attention_mask.shape)}; pass {shape}, with cached tokens")
@@ -84,7 +84,7 @@ def read_chunks(
     model: Any, ids: Tensor, cache: Any, chunk: int, bar: Progress, mask: Tensor | None = None, logits: int = 1
 ) -> Iterator[Prefilled]:
     """For each chunk, the cache and the logits of at least its last `logits` tokens; 0 asks for all."""
-    root = _root(model)
+    root = outermost(model)
     accepted, past = inspect.signature(root.forward).parameters, cached_tokens(cache)
     name = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
     options: dict[str, Any] = {"logits_to_keep": logits} if "logits_to_keep" in accepted else {}

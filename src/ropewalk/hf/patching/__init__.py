@@ -32,7 +32,7 @@ def patch(model: nn.Module, *, length: int | None = None) -> Report:
     Raises:
         UnsupportedModel: when nothing can be patched or the results would change. The model is then as it was.
     """
-    root, length = _root(model), None if length is None else whole("length", length)
+    root, length = outermost(model), None if length is None else whole("length", length)
     # A head on a patched body shares its report.
     report: Report | None = vars(root).get("_ropewalk_report") or vars(root.base_model).get("_ropewalk_report")
     if report is None:
@@ -48,10 +48,10 @@ def patch(model: nn.Module, *, length: int | None = None) -> Report:
 
 def unpatch(model: nn.Module) -> None:
     """Undo `patch` and `extend`, to the bit. A stock model is left as it is."""
-    undo_all(_root(model))
+    undo_all(outermost(model))
 
 
-def _root(model: Any) -> Any:
+def outermost(model: Any) -> Any:
     """The outermost transformers model, within any wrapper of PEFT's or PyTorch's."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a loaded transformers model")

@@ -54,7 +54,7 @@ def find_rotations(model: Any) -> list[CachedRotation | None]:
         raise UnsupportedModel(f"its decoder does not fill a plain cache from token ids alone ({error})") from error
     if any(each.is_meta for each in _tensors([vars(layer) for layer in here])):
         raise UnsupportedModel("it has no weights yet, so its cache cannot be probed")
-    return [_find_rotation(n, vars(a), vars(b), tables, step) for n, (a, b) in enumerate(zip(here, there, strict=True))]
+    return [find_rotation(n, vars(a), vars(b), tables, step) for n, (a, b) in enumerate(zip(here, there, strict=True))]
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -65,7 +65,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(each)
 
 
-def _find_rotation(
+def find_rotation(
     layer: int, here: dict[str, Any], there: dict[str, Any], tables: list[Table], step: int
 ) -> CachedRotation | None:
     def close(a: Tensor, b: Tensor) -> bool:
