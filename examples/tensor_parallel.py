@@ -23,4 +23,5 @@ q = torch.randn(2, 8, 196, 64).to(device)
 turned = phases.rotate(distribute_tensor(q, mesh, [Shard(1)]))  # no communication
 same = torch.equal(turned.full_tensor(), phases.rotate(q))
 print(f"rank {mesh.get_rank()} turned {turned.to_local().shape[1]} of 8 heads; equal to one process: {same}")
+torch.distributed.barrier()  # so that no collective is still being cleaned up at exit
 torch.distributed.destroy_process_group()

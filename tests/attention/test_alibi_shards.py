@@ -62,7 +62,9 @@ def compare_with_one_process(rank, store):
     if rank == 1:  # its first query head is served by a key head of rank 0
         with pytest.raises(ValueError, match="replicate k"):
             alibi_attention(*misaligned)
+    dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
 
 
 @pytest.mark.skipif(not dist.is_available() or not dist.is_gloo_available(), reason="needs gloo")

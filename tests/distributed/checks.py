@@ -1,6 +1,7 @@
 """Checks that each of two gloo processes makes against one process. test_two_processes.py starts them."""
 
 import json
+import os
 import sys
 import traceback
 from datetime import timedelta
@@ -168,5 +169,7 @@ if __name__ == "__main__":
             failures[check.__name__] = None
         except (Exception, pytest.fail.Exception):  # for the test of this check to report
             failures[check.__name__] = traceback.format_exc()
+    dist.barrier()
     dist.destroy_process_group()
-    print(json.dumps(failures))
+    print(json.dumps(failures), flush=True)
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
