@@ -5,12 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ropewalk.kernels.geometry import table_dtype
+
 _SCORES = 1 << 24  # held at once
-
-
-def accumulator(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of scores and log-sum-exps."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def softmax(scores: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -24,7 +21,7 @@ def softmax(scores: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     """Autograd can differentiate this, with respect to `bias` too."""
-    wide = accumulator(q.dtype)
+    wide = table_dtype(q.dtype)
     values, outs, lses = v.to(wide), [], []
     with torch.autocast(q.device.type if not q.is_meta else "cpu", enabled=False):
         for _, scores in _scores(q.to(wide), k.to(wide), bias, causal, scale):

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ropewalk._checks import positive, whole
-from ropewalk._torch_private import dispatch_modes, transform_active
+from ropewalk._torch_private import watched
 from ropewalk.attention import _shards, _tiles
-from ropewalk.attention._plain import accumulator
 from ropewalk.attention._windowed import Windowed
 from ropewalk.attention.blocks import checked, fused, needs_grad, nothing
+from ropewalk.kernels.geometry import table_dtype
 
 _FEW_QUERIES = 16  # for so few, proving a window costs more than reading every key
 _REMEMBERED_QUERIES, _REMEMBERED_KEYS = _tiles.BLOCK, 4096
@@ -84,9 +84,9 @@ def alibi_attention(
         bias = _remembered_bias(tuple(slopes) if slopes else heads, q, k.shape[2], causal)
         return _at_once(q, k, v, bias if key_mask is None else bias.where(key_mask[:, None, None], -torch.inf), scale)
     if isinstance(slopes, Tensor):
-        slopes = slopes.to(q.device, accumulator(q.dtype))
+        slopes = slopes.to(q.device, table_dtype(q.dtype))
     else:
-        slopes = torch.tensor(slopes or _standard(int(heads)), dtype=accumulator(q.dtype), device=q.device)
+        slopes = torch.tensor(slopes or _standard(int(heads)), dtype=table_dtype(q.dtype), device=q.device)
     if _shards.any_sharded(q, k, v, slopes, key_mask):
         return _shards.on_each_rank(_local, q, k, v, slopes, key_mask, causal, scale)
     return _local(q, k, v, slopes, key_mask, causal, scale)
@@ -118,12 +118,7 @@ def _at_once(q: Tensor, k: Tensor, v: Tensor, reversed_bias: Tensor, scale: floa
 
 def _is_readable(x: Tensor) -> bool:
     """Whether this is an ordinary CPU tensor, and nothing is tracing the call."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(x) is Tensor
-        and x.is_cpu
-        and not (transform_active() or dispatch_modes())
-    )
+    return not watched() and type(x) is Tensor and x.is_cpu
 
 
 def _is_short(q: Tensor, k: Tensor, key_mask: Tensor | None) -> bool:
@@ -136,7 +131,7 @@ def _is_short(q: Tensor, k: Tensor, key_mask: Tensor | None) -> bool:
 
 
 def _remembered_bias(slopes: tuple[float, ...] | int, q: Tensor, keys: int, causal: bool) -> Tensor:
-    longest = _longest_bias(slopes, accumulator(q.dtype), causal)
+    longest = _longest_bias(slopes, table_dtype(q.dtype), causal)
     return longest.as_strided((1, q.shape[1], q.shape[2], keys), longest.stride(), _REMEMBERED_KEYS - keys)
 
 

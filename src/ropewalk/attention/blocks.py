@@ -9,10 +9,9 @@ from torch.nn.functional import pad
 
 from ropewalk._checks import positive
 from ropewalk.attention import _flash, _plain
+from ropewalk.kernels.geometry import DTYPES, table_dtype
 
 Part = tuple[Tensor, Tensor]
-
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def attend(
@@ -82,7 +81,7 @@ def merge(*parts: Part) -> Part:
 def checked(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Tensor, float]:
     """The arguments that every attention takes, cast as autocast asks. The kernels themselves trust the shapes."""
     for name, x in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(x, Tensor) or x.dtype not in _DTYPES:
+        if not isinstance(x, Tensor) or x.dtype not in DTYPES:
             found = x.dtype if isinstance(x, Tensor) else type(x).__name__
             raise TypeError(f"{name} is {found}; pass a float32, bfloat16, float16 or float64 tensor")
         if x.ndim != 4:
@@ -109,7 +108,7 @@ def checked(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tenso
 def nothing(q: Tensor, k: Tensor, v: Tensor) -> Part:
     """The result for no queries or no keys, on which the kernels crash. It stays in the graph, with zero gradients."""
     zero = q[:0].sum() + k[:0].sum() + v[:0].sum()
-    lse = q.new_full(q.shape[:3], -torch.inf, dtype=_plain.accumulator(q.dtype))
+    lse = q.new_full(q.shape[:3], -torch.inf, dtype=table_dtype(q.dtype))
     return q.new_zeros(*q.shape[:3], v.shape[3]) + zero, lse + zero
 
 
@@ -130,7 +129,7 @@ def _bias(mask: Tensor, q: Tensor, keys: int) -> Tensor:
     if mask.dtype == torch.bool:
         mask = torch.full_like(mask, -torch.inf, dtype=q.dtype).masked_fill_(mask, 0)
     elif mask.dtype != q.dtype:
-        mask = mask.to(_plain.accumulator(q.dtype))
+        mask = mask.to(table_dtype(q.dtype))
     return mask.expand(-1, -1, -1, keys)
 
 

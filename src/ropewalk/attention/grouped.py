@@ -14,8 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ropewalk.attention._plain import accumulator, softmax
+from ropewalk.attention._plain import softmax
 from ropewalk.attention.blocks import Part, attend, merge
+from ropewalk.kernels.geometry import table_dtype
 from ropewalk.rotary.derived import Fixed
 from ropewalk.rotary.encoding import Rotary
 from ropewalk.rotary.phases import Phases
@@ -122,7 +123,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, softcap
     if softcap is None:
         return attend(q, k, v, causal=causal, scale=scale)
     # No fused kernel caps its scores.
-    wide, queries, keys = accumulator(q.dtype), q.shape[2], k.shape[2]
+    wide, queries, keys = table_dtype(q.dtype), q.shape[2], k.shape[2]
     k, v = k.to(wide).unsqueeze(2), v.to(wide).unsqueeze(2)
     outs, lses = [], []
     for first in range(0, queries, 128):

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
 from ropewalk._errors import UnsupportedModel
-from ropewalk.attention._plain import accumulator, softmax
+from ropewalk.attention._plain import softmax
 from ropewalk.attention.alibi import alibi_attention, alibi_slopes
 from ropewalk.hf.patching.changes import Changes, Methods
 from ropewalk.hf.patching.report import Report
+from ropewalk.kernels.geometry import table_dtype
 
 _Result = tuple[Tensor, Tensor | None]  # the output, and the attention weights if they were asked for
 
@@ -285,7 +286,7 @@ def _one_sequence(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: _Optio
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     positions = torch.arange(k.shape[2], device=q.device)
     ahead = positions - positions[-q.shape[2] :, None]
-    slopes = torch.tensor(options.slopes, dtype=accumulator(q.dtype), device=q.device).view(-1, 1, 1)
+    slopes = torch.tensor(options.slopes, dtype=table_dtype(q.dtype), device=q.device).view(-1, 1, 1)
     scores = (q * options.scale) @ k.mT + slopes * ahead
     weights = softmax(scores.where(mask & (ahead <= 0) if keys_only else mask, -torch.inf), 3)[0].to(v.dtype)
     weights = dropout(weights, options.dropout)

@@ -25,7 +25,7 @@ class Turn(NamedTuple):
 
 
 def table_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of the table, and of the arithmetic, for inputs of `dtype`."""
+    """The dtype of the table, and of the arithmetic (attention's scores too), for inputs of `dtype`."""
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 

@@ -12,7 +12,7 @@ from ropewalk.rotary.scalings import NTK, DynamicNTK, Linear, Llama3, LongRoPE, 
 
 Settings = Mapping[str, Any]
 
-_UNSCALED = ("default", "mrope", "axial")
+UNSCALED = ("default", "mrope", "axial")
 _ORIGINAL = "original_max_position_embeddings"
 _OLD_NAMES = {"su": "longrope", "xdrope": "dynamic", "deepseek_yarn": "yarn"}
 
@@ -42,7 +42,7 @@ def read_scaling(parameters: Settings, config: Settings) -> Scaling | None:
     DynamicNTK(factor=2.0, original_length=4096)
     """
     kind = scaling_type(parameters)
-    if kind in _UNSCALED:
+    if kind in UNSCALED:
         return None
     given = {key: value for key, value in parameters.items() if value is not None}
     if config.get("model_type") == "phimoe" and kind != "longrope":
@@ -58,7 +58,7 @@ def scaling_type(parameters: Settings) -> str:
     kind = parameters.get("rope_type") or parameters.get("type") or "default"
     if kind == "yarn" and "long_factor" in parameters:  # as the first Phi-3 configs spell it
         return "longrope"
-    one_of("rope_type", kind, (*_UNSCALED, *_READERS, *_OLD_NAMES))
+    one_of("rope_type", kind, (*UNSCALED, *_READERS, *_OLD_NAMES))
     return _OLD_NAMES.get(kind, kind)
 
 

@@ -181,10 +181,10 @@ def realigning_forward(cls: Any) -> dict[str, Callable[..., Any]]:
     @wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
-        cache, angles = find_cache(*given), find_angles(*given)
+        cache = find_cache(*given)
         if cache is None or not self.ropewalk_cached:
             return stock(self, *args, **kwargs)
-        realigning = _Realigning(cache, angles, self.ropewalk_cached)
+        realigning = _Realigning(cache, find_angles(*given), self.ropewalk_cached)
         swapped = [realigning if value is cache else value for value in given]
         return stock(self, *swapped[: len(args)], **dict(zip(kwargs, swapped[len(args) :], strict=True)))
 

@@ -11,7 +11,6 @@ Methods = Callable[[Any], Mapping[str, Any]]
 
 
 class _Attribute(NamedTuple):
-    target: Any  # None for the module itself, which must not refer to itself or it would outlive `del`
     name: str
     previous: tuple[Any, ...]  # empty if there was none
 
@@ -28,10 +27,10 @@ class Changes:
         self._touched: list[nn.Module] = []
         self._classes: dict[tuple[type, Methods], type] = {}
 
-    def set(self, module: nn.Module, name: str, value: Any, *, on: Any = None) -> None:
-        """Set a plain attribute of `module`, or of an object that it owns, such as its config."""
-        attributes = vars(module if on is None else on)
-        self._record(module, _Attribute(on, name, (attributes[name],) if name in attributes else ()))
+    def set(self, module: nn.Module, name: str, value: Any) -> None:
+        """Set a plain attribute of `module`."""
+        attributes = vars(module)
+        self._record(module, _Attribute(name, (attributes[name],) if name in attributes else ()))
         attributes[name] = value
 
     def override(self, module: nn.Module, methods: Methods) -> None:
@@ -80,12 +79,10 @@ def _undo_last(module: nn.Module) -> None:
     entry = vars(module)[_RECORD].pop()
     if isinstance(entry, _Class):
         _retype(module, entry.stock)
+    elif entry.previous:
+        vars(module)[entry.name] = entry.previous[0]
     else:
-        attributes = vars(module if entry.target is None else entry.target)
-        if entry.previous:
-            attributes[entry.name] = entry.previous[0]
-        else:
-            attributes.pop(entry.name, None)
+        vars(module).pop(entry.name, None)
     if not vars(module)[_RECORD]:
         del vars(module)[_RECORD]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ropewalk._errors import UnsupportedModel
-from ropewalk.hf.configs.scaling import read_scaling, scaling_type
+from ropewalk.hf.configs.scaling import UNSCALED, read_scaling, scaling_type
 from ropewalk.hf.patching.tables import Form, Key, Table, ladder
 from ropewalk.kernels.reference import split_pairs
 from ropewalk.rotary.scalings import Scaling, YaRN
@@ -168,7 +168,7 @@ def _explain(
 
 def _ignored(table: Table, block: dict[str, Any], module: nn.Module, config: Any) -> Iterator[str]:
     name, kind = type(module).__name__, scaling_type(block)
-    if table.scaling is None and kind not in ("default", "mrope", "axial"):
+    if table.scaling is None and kind not in UNSCALED:
         yield f"{name} was built without the config's {kind} scaling, and stays so"
     narrowed = (block.get("partial_rotary_factor") or 1) < 1 and kind != "proportional"
     if narrowed and 2 * len(table.rungs) == config.to_dict().get("head_dim"):
