@@ -10,11 +10,10 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
 from ropewalk._checks import one_of
-from ropewalk._devices import usable
+from ropewalk._devices import is_native, usable
 from ropewalk._hub import model_file, read_json
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_CPU_FEATURES = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("amx_fp16", "fp16_arith")}
 
 
 def load(
@@ -37,7 +36,7 @@ def load(
     except (StrictDataclassError, KeyError) as error:
         raise ValueError(f"the config of {model} is not valid: {error}") from None
     if dtype is None:
-        dtype = config.dtype if _is_native(config.dtype, device) else torch.float32
+        dtype = config.dtype if is_native(config.dtype, device) else torch.float32
     elif dtype not in _DTYPES.values():
         dtype = _DTYPES[one_of("dtype", dtype, _DTYPES)]
     try:
@@ -51,16 +50,6 @@ def load(
     if missing := sorted(found["missing_keys"]):
         raise ValueError(f"the weights of {model} lack {len(missing)} tensors, such as {missing[0]}")
     return loaded.to(device).eval(), _tokenizer(source, config)
-
-
-def _is_native(dtype: Any, device: torch.device) -> bool:
-    if dtype not in _CPU_FEATURES:
-        return False
-    if device.type == "cpu":
-        # Before torch had get_capabilities, float32 is the safe choice.
-        capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-        return any(capabilities.get(feature) for feature in _CPU_FEATURES[dtype])
-    return device.type != "cuda" or dtype is torch.float16 or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _model_class(config: Any) -> Any:

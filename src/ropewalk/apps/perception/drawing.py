@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from ropewalk.apps.perception.images import Picture, read_image
+from ropewalk.apps._pictures import Picture, read_image
 from ropewalk.apps.perception.results import Answer
 
 _OPACITY = 110  # of 255

@@ -18,12 +18,13 @@ from tqdm import tqdm
 
 from ropewalk._checks import one_of
 from ropewalk._devices import usable
+from ropewalk.apps._pictures import Picture, read_image
 from ropewalk.apps.perception.caches import ImageCache
 from ropewalk.apps.perception.checkpoint import Checkpoint
 from ropewalk.apps.perception.config import PATCH
 from ropewalk.apps.perception.decoding import Reply, decode
 from ropewalk.apps.perception.heads import Heads
-from ropewalk.apps.perception.images import Picture, read_image, to_pixels
+from ropewalk.apps.perception.images import to_pixels
 from ropewalk.apps.perception.layers import finite
 from ropewalk.apps.perception.masks import Mask, suppress
 from ropewalk.apps.perception.options import Options

@@ -3,19 +3,18 @@
 import re
 from pathlib import Path
 
-from charset_normalizer import from_bytes
 from markdown_it import MarkdownIt
 
+from ropewalk.apps._texts import decode
 from ropewalk.apps.documents.headings import is_labelled_title, is_title, starts_with_label
 from ropewalk.apps.documents.parts import Block, size
 
-_WINDOWS_ENCODINGS = ["utf_16", "utf_32", "cp1252", "gb18030", "cp950"]
 _ENDS_SENTENCE = re.compile(r"[.!?:;。．！？：；][\"'”’」』)]*\s*$")
 _WIDEST_WRAP = 200  # bytes; a longer line is a whole paragraph
 
 
 def read_text(path: Path) -> list[Block]:
-    pages = _decode(path).split("\f")
+    pages = decode(path).split("\f")
     return [
         _block(paragraph, number if len(pages) > 1 else None)
         for number, page in enumerate(pages, 1)
@@ -25,7 +24,7 @@ def read_text(path: Path) -> list[Block]:
 
 
 def read_markdown(path: Path) -> list[Block]:
-    text = _decode(path)
+    text = decode(path)
     front = re.match(r"---\n\w+:.*?\n---\n", text, re.DOTALL)  # or its last line would be a heading
     blocks, text = ([Block(front[0], is_code=True)], text[front.end() :]) if front else ([], text)
     parser, lines, done = MarkdownIt().enable("table"), text.split("\n"), 0
@@ -45,19 +44,6 @@ def read_markdown(path: Path) -> list[Block]:
         elif token.type != "hr":
             blocks.append(Block(source, is_table=token.type == "table_open", is_code=token.tag == "code"))
     return [*blocks, Block("\n".join(lines[done:]))]
-
-
-def _decode(path: Path) -> str:
-    content = path.read_bytes()
-    try:
-        text = content.decode()  # first, as the detector can take short or unusual UTF-8 for something else
-    except UnicodeDecodeError:
-        text = str(from_bytes(content, cp_isolation=_WINDOWS_ENCODINGS, preemptive_behaviour=False).best() or "")
-        if not text:
-            raise ValueError("is not text in a known encoding; save it as UTF-8") from None
-    if "\0" in text:
-        raise ValueError("holds NUL bytes, so it is not text, or is UTF-16 without a mark; save it as UTF-8")
-    return re.sub("\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
 
 
 def _paragraphs(lines: list[str]) -> list[str]:
