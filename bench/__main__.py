@@ -25,6 +25,7 @@ SLOW_SECTIONS = {
     "perception": "perception",
     "documents": "documents",
     "documents_speed": "documents",
+    "lines": "lines",
 }
 MODULES = SECTIONS | SLOW_SECTIONS
 

@@ -41,7 +41,7 @@ def test_the_core_runs_without_any_extra():
     assert run(program, "transformers", "triton", "mlx", "matplotlib").stdout == "2.0\n"
 
 
-@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS), ["lines", "train"]], ids=str)
 def test_help_answers_without_torch(command):
     result = run(f"from ropewalk.cli import main; main({[*command, '--help']})", "torch", "transformers")
     assert result.stdout.startswith("usage: ropewalk")
@@ -54,3 +54,8 @@ def test_a_missing_extra_is_one_line_with_the_remedy(command):
     )
     assert result.returncode == 1
     assert result.stderr == f"ropewalk {command[0]}: this needs transformers: pip install 'ropewalk[hf]'\n"
+
+
+def test_lines_names_its_extra():
+    result = run("from ropewalk.cli import main; sys.exit(main(['lines', 'read', 'a.png']))", "PIL", "tqdm")
+    assert result.stderr == "ropewalk lines read: this needs PIL: pip install 'ropewalk[lines]'\n"

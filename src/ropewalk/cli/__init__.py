@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from ropewalk._errors import UnsupportedModel
 
-COMMANDS = ("check", "inspect", "measure", "ask", "detect", "segment", "ocr")
+COMMANDS = ("check", "inspect", "measure", "ask", "detect", "segment", "ocr", "lines")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

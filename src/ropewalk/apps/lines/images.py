@@ -1,0 +1,45 @@
+"""Brings a line's image to the one width and contrast that a model reads."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from ropewalk.apps.lines.config import PATCH
+
+LONGEST_LINE = 100  # in widths
+_WIDEST_LINE = 4  # in heights, as a close crop of one flat character may be
+_SPARSE, _USUAL = 0.55, 0.72  # shares of the width that the ink spans
+_FAINTEST_INK = 24  # grey levels; stretching less than this would make ink of blank paper
+
+
+def scaled(image: Image.Image, width: int) -> Image.Image:
+    """Grey, without wide blank margins at the sides, and `width` pixels across."""
+    size = f"the image is {image.width} x {image.height}"
+    if image.width > _WIDEST_LINE * image.height:
+        raise ValueError(f"{size}, but a line runs from top to bottom; turn it upright")
+    if image.height > LONGEST_LINE * image.width:
+        raise ValueError(f"{size}, over {LONGEST_LINE} times as long as wide; cut it into shorter lines")
+    image = image.convert("L")
+    line = _resized(image, width, 0, image.width)
+    ink = (to_ink(line) > 0.5).sum(0).cumsum(0).numpy()
+    left, right = (ink.searchsorted((0.01 * ink[-1], 0.99 * ink[-1])) + (0, 1)) * image.width / width
+    if ink[-1] < width or right - left > _SPARSE * image.width:
+        return line
+    half = max((right - left) / _USUAL, image.height / LONGEST_LINE) / 2
+    return _resized(image, width, max(0, (left + right) / 2 - half), min(image.width, (left + right) / 2 + half))
+
+
+def _resized(image: Image.Image, width: int, left: float, right: float) -> Image.Image:
+    height = max(1, round(image.height * width / (right - left)))
+    return image.resize((width, height), Image.Resampling.LANCZOS, (left, 0, right, image.height))
+
+
+def to_ink(line: Image.Image) -> Tensor:
+    """`[height, width]`, with paper near 0 and ink near 1, and blank paper added to fill the last patches."""
+    levels = np.array(line)
+    shares = np.bincount(levels.ravel(), minlength=256).cumsum() / levels.size
+    ink, paper = shares.searchsorted((0.01, 0.7)).tolist()
+    darkness = (paper - torch.from_numpy(levels).float()) / max(paper - ink, _FAINTEST_INK)
+    return F.pad(darkness.clamp(-0.5, 1.5), (0, 0, 0, -line.height % PATCH))

@@ -1,0 +1,93 @@
+"""The output folder of a training run, and the state from which it resumes."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ropewalk.apps.lines import checkpoint
+from ropewalk.apps.lines.files import write_whole
+from ropewalk.apps.lines.model import Model
+
+STATE = "training.safetensors"
+_LOCK = ".lock"
+
+
+@dataclass
+class Progress:
+    """`error_rate` is the lowest on the validation lines so far, which is that of the saved model."""
+
+    steps: int = 0
+    batches: int = 0
+    lines: int = 0
+    seconds: float = 0.0
+    error_rate: float = math.inf
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """`folder`, for this run alone. It is new or empty, or holds a run that was stopped."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / _LOCK).acquire(timeout=0)
+    except Timeout:
+        raise ValueError(f"another run is training into {folder}; stop it, or name another folder") from None
+    with lock:
+        try:
+            names = {path.name for path in folder.iterdir()}
+            if STATE not in names and checkpoint.WEIGHTS in names:
+                raise ValueError(
+                    f"{folder} holds a finished model; name another folder, and go on with --from {folder}"
+                )
+            if STATE not in names and any(not name.startswith((".", STATE)) for name in names):
+                raise ValueError(f"{folder} is not empty; name a new folder")
+            yield
+        finally:
+            (folder / _LOCK).unlink(missing_ok=True)
+
+
+def save_state(folder: Path, settings: dict, progress: Progress, model: Model, optimizers: Sequence[Optimizer]) -> None:
+    notes = json.dumps({"version": checkpoint.VERSION, "settings": settings, "progress": asdict(progress)})
+    tensors = {"notes": torch.frombuffer(bytearray(notes.encode()), dtype=torch.uint8)}
+    tensors |= {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
+    for name, weight in model.named_parameters():
+        for optimizer in optimizers:
+            tensors |= {f"optimizer/{name}/{key}": value for key, value in optimizer.state.get(weight, {}).items()}
+    write_whole(folder / STATE, checkpoint.pack(tensors))
+
+
+def restore(state: bytes, folder: Path, settings: dict, model: Model, optimizers: Sequence[Optimizer]) -> Progress:
+    try:
+        tensors = safetensors.torch.load(state)
+        notes = json.loads(tensors["notes"].numpy().tobytes())
+    except (SafetensorError, KeyError, ValueError):
+        raise ValueError(f"{folder / STATE} is damaged; name another folder, and go on with --from {folder}") from None
+    if notes["version"] != checkpoint.VERSION:
+        raise ValueError(f"{folder / STATE} has format version {notes['version']}; upgrade ropewalk")
+    if changed := [name for name, value in settings.items() if notes["settings"].get(name) != value]:
+        raise ValueError(
+            f"{folder} holds a stopped run that differs in its {', '.join(changed)};"
+            " repeat its command to resume it, or name another folder"
+        )
+    model.load_state_dict(_under("model/", tensors))
+    names = {weight: name for name, weight in model.named_parameters()}
+    for optimizer in optimizers:
+        for weight in (each for group in optimizer.param_groups for each in group["params"]):
+            for key, value in _under(f"optimizer/{names[weight]}/", tensors).items():
+                # Fused AdamW needs its averages laid out as the weight is.
+                like = torch.empty_like(weight) if value.ndim else weight.new_empty(())
+                optimizer.state[weight][key] = like.copy_(value)
+    return Progress(**notes["progress"])
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
