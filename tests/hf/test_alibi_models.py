@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
 
-from ropewalk import UnsupportedModel
+from ropewalk import UnsupportedModel, extend
 from ropewalk.hf import alibi
 from ropewalk.hf.patching import Report, patch, unpatch
 from ropewalk.hf.patching.changes import Changes
@@ -201,7 +201,7 @@ def test_the_length_limit_is_lifted_for_this_instance():
     model, ids = build("mpt", max_seq_len=32), tokens(100)
     config = model.config
     patch(model)
-    alibi.lift_limit(model, Changes(), 100)
+    extend(model, length=100)
     assert (model.config.max_seq_len, config.max_seq_len) == (100, 32)
     assert_close(model(ids).logits, build("mpt", max_seq_len=100)(ids).logits)
     with pytest.raises(ValueError, match=r"101 tokens .* length=100"):

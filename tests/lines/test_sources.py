@@ -65,6 +65,10 @@ def test_another_encoding_is_not_guessed(tmp_path):
     )
 
 
+def test_an_empty_listing_is_named(tmp_path):
+    assert found(tmp_path, b"\n") == ([], [f"{tmp_path / 'metadata.jsonl'}: it is empty"])
+
+
 def test_variant_forms_stay_apart(tmp_path):
     assert found(tmp_path, '{"file_name": "1", "text": "\uf900\u8c48"}'.encode())[0][0][1] == "\uf900\u8c48"
 

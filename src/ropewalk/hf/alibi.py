@@ -4,7 +4,6 @@ transformers hands a four-dimensional mask to the layers untouched, so the model
 builds no mask of its own. It is boolean, or else holds labels: tokens with the same label above 0 form one sequence.
 """
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -57,16 +56,11 @@ def install(model: nn.Module, changes: Changes, report: Report) -> None:
 
 
 def lift_limit(model: nn.Module, changes: Changes, length: int) -> None:
-    """After `install`: record `length` in the model's own copy of its config, and refuse longer sequences."""
+    """After `install`, on a model with configs of its own: record `length` in them, and refuse longer sequences."""
     for family, decoder in _decoders(model):
         changes.set(decoder, "alibi_length", length)
-        shared, field = decoder.config, _FAMILIES[family].length_field
-        if field:
-            config = copy.deepcopy(shared)
-            setattr(config, field, length)
-            for module in model.modules():
-                if vars(module).get("config") is shared:
-                    changes.set(module, "config", config)
+        if field := _FAMILIES[family].length_field:
+            setattr(decoder.config, field, length)
 
 
 def _decoders(model: nn.Module) -> list[tuple[str, Any]]:

@@ -72,8 +72,11 @@ class DynamicNTK(Scaling):
 
     def scale(self, theta: float, pairs: int, length: int) -> tuple[Tensor, float]:
         # A tensor, so that a compiled graph serves every length.
-        excess = torch.full((), length - self.original_length, dtype=torch.float64, device="cpu").clamp(min=0)
-        return _stretch_base(theta, pairs, 1 + self.factor * excess / self.original_length), 1.0
+        return _stretch_base(theta, pairs, self.stretch(torch.full((), length, dtype=torch.float64, device="cpu"))), 1.0
+
+    def stretch(self, lengths: Tensor) -> Tensor:
+        """How much the slowest pair slows at each of `lengths`."""
+        return 1 + self.factor * (lengths - self.original_length).clamp(min=0) / self.original_length
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ def scaled(image: Image.Image, width: int) -> Image.Image:
     image = image.convert("L")
     line = _resized(image, width, 0, image.width)
     ink = (to_ink(line) > 0.5).sum(0).cumsum(0).numpy()
-    left, right = (ink.searchsorted((0.01 * ink[-1], 0.99 * ink[-1])) + (0, 1)) * image.width / width
+    first, last = ink.searchsorted((0.01 * ink[-1], 0.99 * ink[-1]))
+    left, right = first * image.width / width, (last + 1) * image.width / width
     if ink[-1] < width or right - left > _SPARSE * image.width:
         return line
     half = max((right - left) / _USUAL, image.height / LONGEST_LINE) / 2

@@ -81,6 +81,8 @@ def _rows(path: Path, on_error: OnError) -> Iterator[Line]:
         rows = content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n").split("\n")
     except UnicodeDecodeError:
         raise ValueError("it is not in UTF-8; save it so") from None
+    if not "".join(rows).strip():
+        raise ValueError("it is empty")
     for number, row in enumerate(rows, 1):
         if row := row.strip().strip("\ufeff\x1a"):
             try:

@@ -86,6 +86,7 @@ def read_trained_length(model: Any) -> int:
 def _extend(root: Any, wanted: _Extension) -> Report:
     report = copy.deepcopy(patch(root, length=wanted.fixed_length))
     with Changes() as changes:
+        _own_configs(root, changes)
         if alibi.uses_alibi(root):
             alibi.lift_limit(root, changes, wanted.length)
             done = "ALiBi needs no change"
@@ -102,7 +103,6 @@ def _extend(root: Any, wanted: _Extension) -> Report:
 def _extend_rotary(root: Any, wanted: _Extension, changes: Changes) -> str:
     length, method, trained, _ = wanted
     decoder = _decoder(root)
-    _own_configs(root, changes)
     holders = [module for module in decoder.modules() if "ropewalk_tables" in vars(module)]
     if not holders:
         raise UnsupportedModel(f"the decoder of {type(root).__name__} has no rotary positions that patch can reach")

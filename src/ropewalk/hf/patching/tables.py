@@ -94,9 +94,8 @@ class Table:
         lengths, original = lengths.view(-1, 1, 1), scaling.original_length
         short, long = self._regimes.to(lengths.device)
         if isinstance(scaling, DynamicNTK):
-            stretch = 1 + scaling.factor * (lengths - original).clamp(min=0) / original
             rungs = torch.tensor((*self.rungs, 0), dtype=torch.float64, device=lengths.device)
-            return short * stretch ** (-rungs / max(self.ladder - 1, 1))
+            return short * scaling.stretch(lengths) ** (-rungs / max(self.ladder - 1, 1))
         return torch.where(lengths > original, long, short)
 
     def in_regime(self, positions: Tensor, regime: Tensor, like: Tensor) -> Tensor:
