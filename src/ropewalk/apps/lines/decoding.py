@@ -38,13 +38,14 @@ class _Cache:
 
     def __init__(self, model: Model, lines: int, used: int, room: int) -> None:
         sizes, device = model.config.decoder, model.embedding.device
-        self.slots = torch.zeros(sizes.layers, 2, lines, sizes.key_heads, used + room, sizes.head_dim, device=device)
+        self.slots = torch.empty(sizes.layers, 2, lines, sizes.key_heads, used + room, sizes.head_dim, device=device)
         self.seen = torch.ones(lines, 1, 1, used + room, dtype=torch.bool, device=device)
         self.used, self.filling = used, slice(0)
 
     def fill(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> None:
         start = self.used - k.shape[2]
         self.slots[layer, :, self.filling, :, start : self.used] = torch.stack((k, v))
+        self.slots[layer, :, self.filling, :, :start] = 0  # hidden, but a stray NaN would still spread
         self.seen[self.filling, ..., :start] = False
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -54,8 +55,14 @@ class _Cache:
         grouped = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
         return attention(grouped, keys, values, self.seen[..., : self.used]).reshape(q.shape)
 
-    def keep(self, lines: Tensor) -> None:
-        self.slots, self.seen = self.slots[:, :, lines], self.seen[lines]
+    def keep(self, going: Tensor) -> Tensor:
+        """Drop the other lines by moving the last ones into their places. Returns the old place of each that is left."""
+        order = torch.arange(count := int(going.sum()), device=going.device)
+        gaps, last = (~going[:count]).nonzero()[:, 0], going[count:].nonzero()[:, 0] + count
+        order[gaps] = last
+        self.slots[:, :, gaps, :, : self.used], self.seen[gaps] = self.slots[:, :, last, :, : self.used], self.seen[last]
+        self.slots, self.seen = self.slots[:, :, :count], self.seen[:count]
+        return order
 
 
 @torch.inference_mode()
@@ -77,18 +84,16 @@ def transcribe(model: Model, inks: Sequence[Tensor]) -> list[Reading]:
     written = torch.full((len(inks), int(limits.max()) + 1), END, device=device)
     scores = torch.zeros(len(inks), device=device)
     lines = torch.arange(len(inks), device=device)
-    going = torch.ones(len(inks), dtype=torch.bool, device=device)
     for step in range(written.shape[1]):
         choices = model.logits(states[:, 0]).log_softmax(-1)
-        tokens = choices.argmax(-1).masked_fill(~going | (limits[lines] == step), END)
+        tokens = choices.argmax(-1).masked_fill(limits[lines] == step, END)
         written[lines, step] = tokens
-        scores[lines] += choices.gather(1, tokens[:, None])[:, 0] * going
-        going = tokens != END
-        if not (left := int(going.sum())):
+        scores[lines] += choices.gather(1, tokens[:, None])[:, 0]
+        if not (left := int((going := tokens != END).sum())):
             break
-        if left <= 0.7 * len(lines):
-            cache.keep(going)
-            lines, tokens, positions, going = lines[going], tokens[going], positions[going], going[going]
+        if left < len(lines):
+            order = cache.keep(going)
+            lines, tokens, positions = lines[order], tokens[order], positions[order]
         cache.used, positions = cache.used + 1, positions + 1
         states = model.decode(model.embed(tokens[:, None]), positions, cache.attend)
     confidences = (scores / ((written != END).sum(1) + 1)).exp().tolist()

@@ -82,7 +82,7 @@ def train(
 
         known = len(model.characters)
         model.grow(transcriptions + (synthesiser.characters if synthesiser else ""))
-        if synthesiser:
+        if synthesiser and cluster.rank() == 0 and not (folder / runs.STATE).exists():  # others get it from the state
             shapes.start_embeddings(model, known, synthesiser.typecase)
         recipe = replace(recipe, learning_rate=recipe.learning_rate or (5e-3 if is_new else 2e-3))
         settings = {name: value for name, value in asdict(recipe).items() if name != "save_every"} | {

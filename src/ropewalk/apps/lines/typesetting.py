@@ -30,17 +30,17 @@ class Typesetter:
         self.column = Column(Image.new("L", (WIDTH, round(length * WIDTH))))
         uniform, chance = random.uniform, random.random
         self.font, self.mixed = random.randrange(len(typecase.fonts)), chance() < 0.3
-        self.size = random.triangular(0.52, 0.95, 0.76)
+        self.size = random.triangular(0.56, 0.95, 0.78)
         self.aspect = random.triangular(0.68, 1.12, 0.86)  # height over width
-        self.gap = random.triangular(-0.02, 0.24, 0.06) * self.size
+        self.gap = random.triangular(-0.06, 0.22, 0.02) * self.size
         self.packed = chance()  # how far a flat character gives up its room
-        self.rise = uniform(-0.03, 0.12)  # of the horizontal strokes
+        self.rise = uniform(-0.03, 0.15)  # of the horizontal strokes
         self.centre = 0.5 + uniform(-0.3, 0.3) * (1 - self.size)
         self.tilt = random.gauss(0, 0.04) / max(length, 4)
-        self.note_size = min(0.47, self.size * uniform(0.44, 0.6))
+        self.note_size = min(0.47, self.size * uniform(0.47, 0.62))
         self.note_aspect = uniform(0.85, 1.3)
-        self.note_offset = self.note_size * uniform(0.5, 0.66)
-        self.note_gap = random.triangular(0.0, 0.36, 0.04)
+        self.note_offset = self.note_size * uniform(0.47, 0.62)
+        self.note_gap = random.triangular(-0.02, 0.33, 0.0)
 
     def set(self) -> Column:
         random, y = self.random, self.random.uniform(0, 0.15)
@@ -122,7 +122,7 @@ class Typesetter:
     def _neighbours(self) -> None:
         """The edges of the columns on either side."""
         for side in (-1, 1):
-            if self.column.text and self.random.random() < 0.3:
+            if self.column.text and self.random.random() < 0.38:
                 size = self.random.choice((self.size, self.note_size))
                 shown = min(self.random.uniform(0, 0.17), 0.55 - self.size / 2 - side * (self.centre - 0.5))
                 glyphs = [self._shape(character, size, 1) for character in self.random.choices(self.column.text, k=4)]

@@ -15,24 +15,26 @@ def print_and_scan(ink: Image.Image, size: tuple[int, int], random: Random) -> I
     noise, uniform, chance = np.random.default_rng(random.getrandbits(64)), random.uniform, random.random
     shape = ink.height, ink.width
     spread = torch.from_numpy(np.array(ink.filter(ImageFilter.BoxBlur(uniform(0.4, 1.1))))) / 255
-    spread = _warp(spread, uniform(0.2, 1.1) * _field(noise, shape, 11, 2))
+    spread = _warp(spread, uniform(0.4, 1.35) * _field(noise, shape, 11, 2))
     # Cutting the blurred strokes at a low level thickens them, and at a high one thins them.
-    level = uniform(0.14, 0.46) + uniform(0, 0.07) * _field(noise, shape, 14)[0]
+    level = uniform(0.19, 0.46) + uniform(0.01, 0.1) * _field(noise, shape, 9)[0]
+    level *= min(1, float(spread.square().sum() / (spread.sum() + 1)) / 0.55)  # or fine strokes would all vanish
     printed = ((spread - level.clamp(min=0.08)) * uniform(2, 5) + 0.5).clamp(0, 1) * (spread * 12).clamp(max=1)
     printed *= (1 - uniform(0, 0.25) * _field(noise, shape, 40)[0].abs()).clamp(min=0.35)
-    if chance() < 0.4:  # the grain of the block, and specks
+    printed *= 0.85 + uniform(0, 0.22) * _field(noise, shape, 6)[0]
+    if chance() < 0.3:  # the grain of the block, and specks
         grain = _field(noise, shape, 4)[0]
         printed = printed * (1 - (grain - uniform(0.6, 2)).clamp(0, 1)) + (-grain - uniform(2.2, 3.2)).clamp(0, 1)
     paper = uniform(150, 245)
-    grey = paper * (1 - uniform(0.55, 1) * printed.clamp(max=1)) + uniform(0, 6) * _field(noise, shape, 30)[0]
+    grey = paper * (1 - uniform(0.65, 1) * printed.clamp(max=1.1)) + uniform(0, 6) * _field(noise, shape, 30)[0]
     scan = Image.fromarray(grey.clamp(0, 255).byte().numpy())
-    if chance() < 0.25:
+    if chance() < 0.15:
         scan = scan.filter(ImageFilter.GaussianBlur(uniform(0.3, 1.3)))
-    across = round(uniform(19, 30) if chance() < 0.7 else uniform(30, ink.width))
+    across = round(uniform(20, 30) if chance() < 0.7 else uniform(30, ink.width))
     scan = scan.resize((across, max(1, round(across * ink.height / ink.width))), Image.Resampling.LANCZOS)
-    if chance() < 0.3:
+    if chance() < 0.45:
         scan = scan.filter(ImageFilter.UnsharpMask(1, random.randint(20, 120), 0))
-    levels = np.asarray(scan) + uniform(0, 7) * noise.standard_normal((scan.height, scan.width), np.float32)
+    levels = np.asarray(scan) + uniform(0.5, 8) * noise.standard_normal((scan.height, scan.width), np.float32)
     scan = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
     if chance() < 0.5:
         scan.save(packed := io.BytesIO(), "JPEG", quality=random.randint(55, 95))
