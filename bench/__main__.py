@@ -26,6 +26,7 @@ SLOW_SECTIONS = {
     "documents": "documents",
     "documents_speed": "documents",
     "lines": "lines",
+    "lines_positions": "lines_positions",
 }
 MODULES = SECTIONS | SLOW_SECTIONS
 

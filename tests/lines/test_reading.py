@@ -8,6 +8,7 @@ from random import Random
 import lxml.html
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageOps
 
 from ropewalk.apps import lines
@@ -16,7 +17,7 @@ from ropewalk.apps.lines.report import html
 from tests.lines.makers import rows
 
 EXAMPLE = Path(__file__).parents[2] / "docs/images/line.png"
-EXAMPLE_TEXT = "TBD"
+EXAMPLE_TEXT = "天地玄黃宇宙洪荒日"
 
 
 def test_read_keeps_the_order_given_and_goes_on_past_bad_images(command, collection, model_folder, tmp_path):
@@ -48,6 +49,15 @@ def test_windows_and_batches_do_not_change_a_reading(collection, model_folder, m
     assert [each.text for each in model.read(map(Image.open, files))] == together
     with pytest.raises(TypeError, match="must be a list"):
         model.read(files[0])
+
+
+def test_running_out_of_memory_is_one_line(command, monkeypatch):
+    monkeypatch.setattr(checkpoint, "load", lambda _: torch.empty(2**60, dtype=torch.uint8))
+    assert command("read", EXAMPLE) == (
+        1,
+        "",
+        "ropewalk lines read: out of memory; use a smaller model, input or batch\n",
+    )
 
 
 def distance(a, b):
@@ -134,6 +144,7 @@ def as_ink_on_nothing(line):
             lambda line: Image.merge("RGB", [line.point(lambda level, k=k: level * k) for k in (1, 0.8, 0.5)]),
         ),
         ("margins.png", lambda line: ImageOps.expand(line, (50, 0, 20, 0), int(np.percentile(line, 70)))),
+        ("padded.png", lambda line: ImageOps.expand(line, 30, "black")),
         ("large.jpg", lambda line: line.resize((line.width * 7, line.height * 7), Image.Resampling.LANCZOS)),
     ],
 )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from ropewalk._errors import UnsupportedModel
+from ropewalk._errors import UnsupportedModel, is_out_of_memory
 
 COMMANDS = ("check", "inspect", "measure", "ask", "detect", "segment", "ocr", "lines")
 
@@ -32,6 +32,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except (ValueError, TypeError, OSError, ImportError, MemoryError, UnsupportedModel) as error:
         print(f"ropewalk {options.command}: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
+        return 1
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        print(f"ropewalk {options.command}: out of memory; use a smaller model, input or batch", file=sys.stderr)
         return 1
     return 0
 

@@ -9,6 +9,8 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ropewalk._errors import is_out_of_memory
+
 if TYPE_CHECKING:
     from ropewalk.apps.perception import Answer
 
@@ -73,8 +75,6 @@ def run(options: argparse.Namespace, *names: str) -> None:
 
 
 def _ask(method: Any, files: list[str], settings: dict[str, Any]) -> "tuple[list[Answer], list[str]]":
-    import torch
-
     from ropewalk.apps.perception import BatchError, TokenLimitWarning
 
     try:
@@ -85,7 +85,7 @@ def _ask(method: Any, files: list[str], settings: dict[str, Any]) -> "tuple[list
     except BatchError as error:
         return error.answers, [str(each) for each in error.errors.values()]
     except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             raise MemoryError("out of memory; lower --max-size or --batch-size") from None
         raise
 

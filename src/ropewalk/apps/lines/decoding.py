@@ -56,11 +56,14 @@ class _Cache:
         return attention(grouped, keys, values, self.seen[..., : self.used]).reshape(q.shape)
 
     def keep(self, going: Tensor) -> Tensor:
-        """Drop the other lines by moving the last ones into their places. Returns the old place of each that is left."""
+        """Drop the other lines by moving the last ones into their places. Returns the old places of those left."""
         order = torch.arange(count := int(going.sum()), device=going.device)
         gaps, last = (~going[:count]).nonzero()[:, 0], going[count:].nonzero()[:, 0] + count
         order[gaps] = last
-        self.slots[:, :, gaps, :, : self.used], self.seen[gaps] = self.slots[:, :, last, :, : self.used], self.seen[last]
+        self.slots[:, :, gaps, :, : self.used], self.seen[gaps] = (
+            self.slots[:, :, last, :, : self.used],
+            self.seen[last],
+        )
         self.slots, self.seen = self.slots[:, :, :count], self.seen[:count]
         return order
 

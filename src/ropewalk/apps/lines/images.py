@@ -10,18 +10,18 @@ from ropewalk.apps.lines.config import PATCH
 
 LONGEST_LINE = 100  # in widths
 _WIDEST_LINE = 4  # in heights, as a close crop of one flat character may be
-_SPARSE, _USUAL = 0.55, 0.72  # shares of the width that the ink spans
+_SPARSE, _USUAL = 0.62, 0.72  # shares of the width that the ink spans
 _FAINTEST_INK = 24  # grey levels; stretching less than this would make ink of blank paper
 
 
 def scaled(image: Image.Image, width: int) -> Image.Image:
     """Grey, without wide blank margins at the sides, and `width` pixels across."""
+    image = _unpadded(image.convert("L"))
     size = f"the image is {image.width} x {image.height}"
     if image.width > _WIDEST_LINE * image.height:
         raise ValueError(f"{size}, but a line runs from top to bottom; turn it upright")
     if image.height > LONGEST_LINE * image.width:
         raise ValueError(f"{size}, over {LONGEST_LINE} times as long as wide; cut it into shorter lines")
-    image = image.convert("L")
     line = _resized(image, width, 0, image.width)
     ink = (to_ink(line) > 0.5).sum(0).cumsum(0).numpy()
     first, last = ink.searchsorted((0.01 * ink[-1], 0.99 * ink[-1]))
@@ -30,6 +30,15 @@ def scaled(image: Image.Image, width: int) -> Image.Image:
         return line
     half = max((right - left) / _USUAL, image.height / LONGEST_LINE) / 2
     return _resized(image, width, max(0, (left + right) / 2 - half), min(image.width, (left + right) / 2 + half))
+
+
+def _unpadded(image: Image.Image) -> Image.Image:
+    """Without a border of one flat colour, unless that is also the paper's."""
+    corner = image.crop((0, 0, 1, 1)).tobytes()[0]
+    other = image.point([255 * (abs(level - corner) > 1) for level in range(256)])
+    if (box := other.getbbox()) is None or 2 * (box[3] - box[1]) < box[2] - box[0]:  # blank, or one flat stroke
+        return image
+    return image.crop(box) if np.asarray(other.crop(box)).mean() > 0.75 * 255 else image
 
 
 def _resized(image: Image.Image, width: int, left: float, right: float) -> Image.Image:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ropewalk.apps.lines import checkpoint
+from ropewalk.apps.lines import checkpoint, cluster
 from ropewalk.apps.lines.files import write_whole
 from ropewalk.apps.lines.model import Model
 
@@ -74,9 +74,11 @@ def restore(state: bytes, folder: Path, settings: dict, model: Model, optimizers
     if notes["version"] != checkpoint.VERSION:
         raise ValueError(f"{folder / STATE} has format version {notes['version']}; upgrade ropewalk")
     if changed := [name for name, value in settings.items() if notes["settings"].get(name) != value]:
+        differs = f"differs in its {', '.join(changed)}"
+        if cluster.rank():
+            raise ValueError(f"the first machine's run {differs}; give every machine the same")
         raise ValueError(
-            f"{folder} holds a stopped run that differs in its {', '.join(changed)};"
-            " repeat its command to resume it, or name another folder"
+            f"{folder} holds a stopped run that {differs}; repeat its command to resume it, or name another folder"
         )
     model.load_state_dict(_under("model/", tensors))
     names = {weight: name for name, weight in model.named_parameters()}
