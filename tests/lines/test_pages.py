@@ -125,6 +125,16 @@ def test_read_writes_a_copy_and_never_replaces_a_file_unasked(command, folder, m
     assert len(transcribed([copy])) == 3
 
 
+def test_pages_that_are_read_together_each_get_their_own_text(command, folder, model_folder):
+    a, b = write(folder / "a.xml", page_xml(LINES)), write(folder / "b.xml", page_xml({"l1": LINES["l2"]}))
+    status, output, _ = command("read", a, folder / "page.png", b, a, "--model", model_folder, "--json")
+    records = json.loads(output)
+    assert (status, [each.get("line") for each in records]) == (0, ["l1", "l2", None, "l1"])
+    first, second = records[0]["text"], records[1]["text"]
+    assert first != second
+    assert [line.text for line in transcribed([folder / "read"])] == [first, second, second]
+
+
 @pytest.mark.parametrize(
     ("xml", "message"),
     [

@@ -43,18 +43,14 @@ class Page:
 
     def lines(self) -> Iterator[Line]:
         """In the order of the file. A line without an id has its number for one."""
-        size, taken = self._declared_size(), set()
+        size = self._declared_size()
         image = _grey(self._image_path, self._image_path.stat().st_mtime_ns)
         scale = image.width / size[0] if size else 1.0
         if size and abs(size[1] * scale - image.height) > max(2, 0.005 * image.height):
             raise ValueError(
                 f"it describes {size[0]} x {size[1]} pixels, but its image is {image.width} x {image.height}"
             )
-        for number, element in enumerate(self._page.iter("{*}TextLine"), 1):
-            name = element.get("id") or str(number)
-            while name in taken:
-                name += f"_{number}"
-            taken.add(name)
+        for name, element in _named_lines(self._page).items():
             cut = partial(_cut, self._image_path, scale, _points(element, "Coords"), _points(element, "Baseline"))
             yield Line(self.file, cut, written(_text(element)), id=name)
 
@@ -66,8 +62,8 @@ class Page:
         """A copy with the `readings`, by the ids that `lines` gives. The other lines keep their text."""
         tree, path = deepcopy(self._tree), Path(file).expanduser()
         page, regions = tree.find("{*}Page"), dict[Any, None]()
-        for line, element in zip(self.lines(), list(page.iter("{*}TextLine")), strict=True):
-            if reading := readings.get(line.id or ""):
+        for name, element in _named_lines(page).items():
+            if reading := readings.get(name):
                 for word in element.findall("{*}Word"):  # which would spell the old text
                     element.remove(word)
                 _set_text(element, reading.text, conf=f"{reading.confidence:.4f}")
@@ -79,6 +75,16 @@ class Page:
         _date(tree.getroot())
         _mend_ids(tree.getroot())
         write_whole(path, etree.tostring(tree, encoding="UTF-8", xml_declaration=True) + b"\n")
+
+
+def _named_lines(page: Any) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for number, element in enumerate(page.iter("{*}TextLine"), 1):
+        name = element.get("id") or str(number)
+        while name in named:
+            name += f"_{number}"
+        named[name] = element
+    return named
 
 
 def _find_image(folder: Path, name: str) -> Path | None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ropewalk.cli.lines import _shared
 
 if TYPE_CHECKING:
-    from ropewalk.apps.lines import Line, Reader, Reading
+    from ropewalk.apps.lines import Line, Page, Reader, Reading
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,23 +72,40 @@ def _copies(pages: list[str], options: argparse.Namespace) -> dict[str, Path]:
 def _read(
     reader: "Reader", files: list[str], copies: dict[str, Path], options: argparse.Namespace, faults: _shared.Faults
 ) -> "Iterator[tuple[Line, Reading]]":
+    """Lines are batched across pages, as one page has too few to be quick."""
+    pages: dict[str, Page] = {}
+    results = reader.read_lines(_lines(files, copies, pages, options.overwrite, faults), faults)
+    for (file, is_page), group in groupby(results, lambda result: (result[0].file, result[0].id is not None)):
+        readings = list(group)
+        if is_page:
+            try:
+                pages.pop(file).save(copies[file], {line.id or "": reading for line, reading in readings})
+                print(f"{file}: its copy with the text is {copies[file]}", file=sys.stderr)
+            except OSError as error:
+                faults(f"{file}: {error}")
+        yield from readings
+
+
+def _lines(
+    files: list[str], copies: dict[str, Path], pages: "dict[str, Page]", overwrite: bool, faults: _shared.Faults
+) -> "Iterator[Line]":
+    """Each page that opens is put in `pages`. One that is named twice is read once."""
     from ropewalk.apps._pictures import read_image
     from ropewalk.apps.lines import Line, Page
 
-    for page_file, group in groupby(files, lambda file: file if file in copies else None):
-        if page_file is None:
-            yield from reader.read_lines((Line(file, partial(read_image, file)) for file in group), faults)
-            continue
-        try:
-            if copies[page_file].exists() and not options.overwrite:  # it may have been corrected since
-                raise ValueError(f"its copy {copies[page_file]} is already there; pass --overwrite to replace it")
-            page = Page(page_file)
-            if not (lines := list(page.lines())):
-                raise ValueError("it has no lines (TextLine); mark them in an editor first")
-            readings = list(reader.read_lines(lines, faults))
-            page.save(copies[page_file], {line.id or "": reading for line, reading in readings})
-        except (ValueError, OSError) as error:
-            faults(f"{page_file}: {getattr(error, 'strerror', None) or error}")
-        else:
-            print(f"{page_file}: its copy with the text is {copies[page_file]}", file=sys.stderr)
-            yield from readings
+    unread = set(copies)
+    for file in files:
+        if file not in copies:
+            yield Line(file, partial(read_image, file))
+        elif file in unread:
+            unread.remove(file)
+            try:
+                if copies[file].exists() and not overwrite:  # it may have been corrected since
+                    raise ValueError(f"its copy {copies[file]} is already there; pass --overwrite to replace it")
+                if not (lines := list((page := Page(file)).lines())):
+                    raise ValueError("it has no lines (TextLine); mark them in an editor first")
+            except (ValueError, OSError) as error:
+                faults(f"{file}: {getattr(error, 'strerror', None) or error}")
+            else:
+                pages[file] = page
+                yield from lines
