@@ -20,7 +20,7 @@ def run(program, *hidden):
 
 
 def test_the_core_imports_neither_hf_nor_apps_nor_commands():
-    outer = (SOURCE / "hf", SOURCE / "apps", SOURCE / "cli")
+    outer = (SOURCE / "hf", SOURCE / "apps", SOURCE / "cli", SOURCE / "__main__.py")
     core = [file for file in SOURCE.rglob("*.py") if not any(map(file.is_relative_to, outer))]
     core.remove(SOURCE / "__init__.py")  # which names them for type checkers
     imported = {

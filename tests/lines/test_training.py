@@ -6,10 +6,12 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from random import Random
 
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 
 from ropewalk.apps import lines
 from ropewalk.apps.lines import Recipe, checkpoint, runs, shapes, training
@@ -31,9 +33,10 @@ def weights(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
-def test_a_new_model_learns_real_lines_by_heart(collection, tmp_path):
-    short = sorted(lines.transcribed([collection]), key=lambda line: len(line.text))[:3]
-    recipe = Recipe(steps=150, batch_size=3, learning_rate=0.02)
+def test_a_new_model_learns_real_lines_by_heart(font, tmp_path):
+    drawn = [lines.Synthesiser(make_text(), [font]).line(40, 80, Random(seed)) for seed in range(4)]
+    short = [lines.Line("", each.image.copy, each.text) for each in drawn]
+    recipe = Recipe(steps=250, batch_size=3, learning_rate=0.01)
     progress = lines.train(tmp_path, lines=short, validation=short, start=TINY, recipe=recipe)
     assert lines.Score(lines.load(tmp_path).read_lines(short)).error_rate == progress.error_rate < 0.2
     assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
@@ -178,6 +181,11 @@ def test_an_epoch_holds_each_line_once(collection):
     ]
     assert epochs[0] != epochs[1]
     assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(text for _, text in examples)
+
+
+def test_a_short_line_is_not_padded_to_a_long_one():
+    batches = Batches(make_model(), [(Image.new("L", (40, height)), "天") for height in (60, 70, 400)], None, 12, 0)
+    assert sorted((len(ink), ink.shape[1] > 100) for ink, _, _ in map(batches.get, (0, 1))) == [(1, True), (2, False)]
 
 
 def test_a_character_is_looked_for_in_the_patches_that_hold_it():

@@ -18,6 +18,7 @@ from ropewalk.apps.lines.wear import vary
 Example = tuple[Image.Image, str]  # a line at the model's width, and its text
 _USUAL_LENGTH = 9  # widths; a batch holds more lines when they are shorter
 _REAL_SHARE = 0.5
+_MOST_PADDED = 1.5  # times its height; a line is read without padding, so it must not be learnt with much
 
 
 class Batches:
@@ -30,8 +31,10 @@ class Batches:
         self.width, self.tokens = model.config.line_width, {c: n for n, c in enumerate(model.characters, 1)}
         self.room = size * _USUAL_LENGTH * self.width  # pixels of height in a batch
         self.edges, share = [0], _REAL_SHARE if synthesiser else 1
-        for number, height in enumerate(sorted(image.height for image, _ in examples), 1):
-            if (number - self.edges[-1] + 1) * height > self.room * share or number == len(examples):
+        heights = [*sorted(image.height for image, _ in examples), math.inf]
+        for number, height in enumerate(heights[:-1], 1):
+            is_full = (number - self.edges[-1] + 1) * height > self.room * share
+            if is_full or heights[number] > _MOST_PADDED * heights[self.edges[-1]]:
                 self.edges.append(number)
         self._epoch, self._groups = -1, [list[Example]()]
 
