@@ -40,8 +40,6 @@ def from_first(content: bytes, device: torch.device) -> bytes:
     if size() == 1:
         return content
     dist.broadcast(length := torch.tensor(len(content), device=device), 0)
-    if not length:
-        return b""
     sent = bytearray(content if rank() == 0 else int(length))
     dist.broadcast(data := torch.frombuffer(sent, dtype=torch.uint8).to(device), 0)
     return data.cpu().numpy().tobytes()

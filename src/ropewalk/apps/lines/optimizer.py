@@ -23,8 +23,9 @@ class Muon(Optimizer):
         weights = sorted((each for each in self.param_groups[0]["params"] if each.grad is not None), key=Tensor.numel)
         rank, processes = cluster.rank(), cluster.size()
         for number, weight in enumerate(weights):
-            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
-            momentum.lerp_(weight.grad, 1 - _MOMENTUM)
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+            momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
             if number % processes == rank:  # the processes share out the work
                 update = _orthogonal(weight.grad.lerp(momentum, _MOMENTUM).flatten(1))
                 # This scale gives the update about the size of AdamW's, so that one rate serves both.

@@ -44,7 +44,8 @@ class Synthesiser:
         if not self._text:
             raise ValueError("the fonts have none of the text's characters" if text else "the text is empty")
         self.characters = "".join(sorted(filter(self.typecase.has, {*counts, *others})))
-        self._ranks = {character: rank for rank, (character, _) in enumerate(Counter(self._text).most_common())}
+        commonest_first = (character for character, _ in counts.most_common() if self.typecase.has(character))
+        self._ranks = {character: rank for rank, character in enumerate(commonest_first)}
         self._weights = list(accumulate(counts.get(character, 0.01) ** 0.3 for character in self.characters))
 
     def omissions(self) -> str:

@@ -20,7 +20,7 @@ from ropewalk.apps.lines import checkpoint, cluster, runs, shapes
 from ropewalk.apps.lines.batches import Batches, Example
 from ropewalk.apps.lines.config import Config
 from ropewalk.apps.lines.line import Line, OnError, loaded, refuse
-from ropewalk.apps.lines.losses import IGNORED, Batch, Losses
+from ropewalk.apps.lines.losses import IGNORED, Batch, summed_losses
 from ropewalk.apps.lines.model import Model
 from ropewalk.apps.lines.optimizer import optimizers, set_rate
 from ropewalk.apps.lines.reader import Reader
@@ -95,7 +95,7 @@ def train(
         total = len(model.characters)
         _say(f"{len(examples):,} real lines; {total:,} characters, of which {total - known:,} are new")
         staged = is_new and not examples
-        return _Trainer(model.to(place), batches, held_out, recipe, folder, settings, staged).run()
+        return _Trainer(model.to(place).train(), batches, held_out, recipe, folder, settings, staged).run()
 
 
 class _Trainer:
@@ -112,7 +112,7 @@ class _Trainer:
         self.model, self.batches, self.recipe, self.folder, self.settings = model, batches, recipe, folder, settings
         self.held_out = [Line("", image.copy, text) for image, text in held_out]
         self.device, self.optimizers, self.staged = model.embedding.device, optimizers(model), staged
-        self.progress, self.losses, state = runs.Progress(), Losses(model.train()), b""
+        self.progress, state = runs.Progress(), b""
         if cluster.rank() == 0:
             if not (folder / runs.STATE).exists():
                 self._save(validate=False)
@@ -164,7 +164,7 @@ class _Trainer:
         batch = Batch(*(each.to(self.device) for each in self.batches.get(number, difficulty)))
         torch.manual_seed(Random(f"{self.recipe.seed} noise {number}").getrandbits(62))
         with torch.autocast(self.device.type, torch.bfloat16, is_native(torch.bfloat16, self.device)):
-            losses = self.losses(batch, stem_only=stem_only)
+            losses = summed_losses(self.model, batch, stem_only=stem_only)
         characters = int((batch.tokens != IGNORED).sum())
         (losses.sum() / characters).backward()
         cluster.average([each.grad for each in self.model.parameters() if each.grad is not None])

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-_LARGEST_TEXT = 500_000_000  # bytes; the whole Buddhist canon has about half that
+_LARGEST_TEXT = 500_000_000  # bytes; a hundred times the text of the shipped model
 
 
 class Faults:
