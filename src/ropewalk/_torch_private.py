@@ -27,6 +27,17 @@ def matcher(example: torch.Tensor) -> Callable[[torch.Tensor], bool]:
     return _TensorGuards(example, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def version(x: torch.Tensor) -> int:
+    """Rises with each write in place. An inference tensor has none."""
+    return x._version
+
+
+# The fused attention kernels, whose public form does not return the log-sum-exp.
+cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu  # quicker to call than its torch.ops form
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+cuda_attention = torch.ops.aten._scaled_dot_product_efficient_attention
+cuda_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward
+
 dispatch_keys = torch._C._dispatch_keys
 dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active

@@ -15,14 +15,14 @@ class CudaStandIn:
     """The memory-efficient kernel's conventions, on the CPU. It checks the code around the kernel, not the kernel."""
 
     @staticmethod
-    def _scaled_dot_product_efficient_attention(q, k, v, bias, with_lse, dropout, causal, *, scale):
+    def forward(q, k, v, bias, with_lse, dropout, causal, *, scale):
         assert q.shape[1] == k.shape[1]
         assert bias is None or (bias.stride(3) == 1 and not any(step % 8 for step in bias.stride()[:3]))
         out, lse = _plain.forward(q, k, v, bias, causal, scale)
         return out, torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=torch.inf), None, None
 
     @staticmethod
-    def _scaled_dot_product_efficient_attention_backward(grad, q, k, v, bias, out, lse, *rest, scale):
+    def backward(grad, q, k, v, bias, out, lse, *rest, scale):
         assert not lse.shape[2] % 32
         return *_plain.backward(grad, q, k, v, out, lse[..., : q.shape[2]], bias, rest[-1], scale), None
 
@@ -30,7 +30,8 @@ class CudaStandIn:
 @pytest.fixture(params=["fused", "plain", "cuda stand-in"])
 def kernel(request, monkeypatch):
     if request.param == "cuda stand-in":
-        monkeypatch.setattr(_flash, "_aten", CudaStandIn)
+        monkeypatch.setattr(_flash, "cuda_attention", CudaStandIn.forward)
+        monkeypatch.setattr(_flash, "cuda_attention_backward", CudaStandIn.backward)
         monkeypatch.setattr(_flash, "forward", _flash._cuda_forward)
         monkeypatch.setattr(_flash, "backward", _flash._cuda_backward)
     if request.param == "plain":

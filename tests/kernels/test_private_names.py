@@ -23,6 +23,22 @@ def test_increment_version_reaches_the_base_and_passes_over_inference_tensors():
         saved.sum().backward()
 
 
+def test_version_counts_writes_through_any_view():
+    x = torch.ones(2)
+    before = private.version(x)
+    x[:1].neg_()
+    assert private.version(x) == before + 1
+
+
+def test_cpu_attention_returns_the_log_sum_exp_and_takes_that_of_a_longer_row():
+    q, k, v, gradient = (torch.randn(1, 1, 3, 8, requires_grad=True) for _ in range(4))
+    scores = q @ k.mT
+    out, lse = private.cpu_attention(q, k, v, scale=1.0)
+    torch.testing.assert_close((out, lse), (scores.softmax(3) @ v, scores.logsumexp(3)))
+    of_part = private.cpu_attention_backward(gradient, q, k[:, :, :2], v[:, :, :2], out, lse, 0.0, False, scale=1.0)
+    torch.testing.assert_close(of_part[1], torch.autograd.grad(scores.softmax(3) @ v, k, gradient)[0][:, :, :2])
+
+
 def test_matcher_tells_apart_all_that_a_plan_depends_on():
     x = torch.ones(4, 6)[:, ::2]
     matches, values = private.matcher(x), torch.complex(x, x)

@@ -9,19 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ropewalk._torch_private import cpu_attention, cpu_attention_backward, cuda_attention, cuda_attention_backward
 from ropewalk.attention import _plain
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
-_aten = torch.ops.aten
-_cpu_forward = torch._scaled_dot_product_flash_attention_for_cpu  # quicker to call than its torch.ops form
 ALIGNMENT = 8  # of channels and of the bias's strides, on CUDA
 _CUDA_ROWS = 32  # the CUDA kernel pads its log-sum-exp to a multiple of this
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     if q.is_cpu and q.shape[3] == v.shape[3]:
-        return _cpu_forward(_rows(q), _rows(k), _rows(v), 0.0, causal, attn_mask=_cpu_bias(bias), scale=scale)
+        return cpu_attention(_rows(q), _rows(k), _rows(v), 0.0, causal, attn_mask=_cpu_bias(bias), scale=scale)
     if q.is_cpu:
         channels, width = v.shape[3], max(q.shape[3], v.shape[3])
         out, lse = forward(_widen(q, width), _widen(k, width), _widen(v, width), bias, causal, scale)
@@ -34,9 +33,7 @@ def _cuda_forward(
 ) -> tuple[Tensor, Tensor]:
     k, v = _aligned(k), _aligned(v)
     parts = [
-        _aten._scaled_dot_product_efficient_attention(
-            _aligned(q[:, heads]), k, v, _cuda_bias(bias, q, k, heads), True, 0.0, causal, scale=scale
-        )
+        cuda_attention(_aligned(q[:, heads]), k, v, _cuda_bias(bias, q, k, heads), True, 0.0, causal, scale=scale)
         for heads in _group_members(q, k)
     ]
     return _regroup([part[0] for part in parts]), _regroup([part[1][..., : q.shape[2]] for part in parts])
@@ -56,7 +53,7 @@ def backward(
     if q.is_cpu:
         width = max(q.shape[3], v.shape[3])
         # A list, as torch 2.14's compiler cannot trace a generator here.
-        dq, dk, dv = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        dq, dk, dv = cpu_attention_backward(
             *[_widen(x, width) for x in (grad, q, k, v, out)], lse, 0.0, causal, attn_mask=_cpu_bias(bias), scale=scale
         )
         return dq[..., : q.shape[3]], dk[..., : q.shape[3]], dv[..., : v.shape[3]]
@@ -78,7 +75,7 @@ def _cuda_backward(
     lse = pad(lse, (0, -q.shape[2] % _CUDA_ROWS), value=torch.inf)
     no_seed = torch.zeros((), dtype=torch.int64)
     parts = [
-        _aten._scaled_dot_product_efficient_attention_backward(
+        cuda_attention_backward(
             *(_token_major(grad[:, heads]), _aligned(q[:, heads]), k, v, _cuda_bias(bias, q, k, heads)),
             *(_token_major(out[:, heads]), lse[:, heads].contiguous(), no_seed, no_seed, 0.0),
             [True, True, True, False],
