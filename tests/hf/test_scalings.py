@@ -221,3 +221,16 @@ def test_yarn_truncate_counts_for_single_layer_types():
     assert "truncate" in str(rw.patch(model))
     cos, sin = model.model.rotary_emb(torch.zeros(1), torch.tensor([[1]]), "full_attention")
     assert torch.atan2(sin, cos)[0, 0, 17] == pytest.approx(1.29319e-4, rel=1e-5)
+
+
+@FOLLOWING
+def test_prefill_in_chunks_equals_one_pass_and_refuses_a_stock_model_that_would_not(scaling):
+    model, mask = scaled(scaling), (torch.arange(16) >= torch.tensor([[9], [0]])).long()
+    expected = [copy.deepcopy(model)(ids).logits[0, -1] for ids in (IDS[:1, 9:], IDS[1:])]
+    rw.hf.prefill(model, IDS[:, :8], chunk=3)
+    with pytest.raises(ValueError, match=r"past 8 .* rw\.patch"):
+        rw.hf.prefill(model, IDS, chunk=3)
+    rw.patch(model)
+    assert_same(rw.hf.prefill(model, IDS[1:], chunk=3).logits[0], expected[1])
+    assert_same(rw.hf.prefill(model, IDS, attention_mask=mask, chunk=3).logits, torch.stack(expected))
+    assert_same(model(IDS[:1, 9:]).logits[0, -1], expected[0])

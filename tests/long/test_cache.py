@@ -108,3 +108,17 @@ def test_a_span_that_cannot_be_dropped_leaves_the_cache_as_it_was():
         with pytest.raises(error, match=message):
             rw.drop_span(model, given, *span)
     assert [layer.get_seq_length() for layer in cache.layers] == [20, 20]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"kind": "mistral", "sliding_window": 4}, {"kind": "lfm2", "layer_types": ["conv", "full_attention"]}],
+    ids=str,
+)
+def test_each_branch_sees_only_the_trunk(settings):
+    model, ids = small(**settings), tokens(20)
+    cache = rw.hf.prefill(model, ids[:, :10]).cache
+    for ending in (ids[:, 10:], ids[:, 15:]):
+        with rw.hf.branch(cache) as branch:
+            found = rw.hf.prefill(model, ending, cache=branch).logits
+        assert_same(found, logits(model, torch.cat((ids[:, :10], ending), 1))[:, -1])

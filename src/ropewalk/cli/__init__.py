@@ -41,10 +41,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def add_device_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as cpu or cuda:1; by default, the accelerator if there is one")
+
+
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     """The arguments of `ropewalk.hf.load`."""
     parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
-    parser.add_argument("--device", help="such as cpu or cuda:1; by default, the accelerator if there is one")
+    add_device_argument(parser)
     parser.add_argument(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),

@@ -9,9 +9,11 @@ require("transformers", "hf")
 
 if TYPE_CHECKING:
     from ropewalk.hf.loading import load as load
+    from ropewalk.hf.long.cache import branch as branch
+    from ropewalk.hf.long.extend import read_trained_length as read_trained_length
     from ropewalk.hf.long.prefill import prefill as prefill
 
-_HOMES = {"load": "loading", "prefill": "long.prefill"}
+_HOMES = {"load": "loading", "prefill": "long.prefill", "branch": "long.cache", "read_trained_length": "long.extend"}
 
 
 def __getattr__(name: str) -> Any:

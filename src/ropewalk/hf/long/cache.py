@@ -1,5 +1,8 @@
-"""`drop_span`: forget part of a conversation without reading the rest again."""
+"""Using a filled cache again without reading its tokens again: `branch` and `drop_span`."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +18,27 @@ from ropewalk.hf.patching.cached_keys import find_rotations
 from ropewalk.hf.patching.changes import is_changed
 
 
+@contextmanager
+def branch(cache: Any) -> Iterator[Any]:
+    """A cache to read on from, after which `cache` is as it was. Use neither `cache` meanwhile nor the branch later.
+
+    Full-attention layers, the bulk, are shared and then cropped, so the branch must keep its rows and earlier tokens.
+    """
+    _check_cache(cache)
+    shared = [each for each in cache.layers if type(each).crop is DynamicLayer.crop and each.is_croppable]
+    lengths = [layer.get_seq_length() for layer in shared]
+    try:
+        yield copy.deepcopy(cache, {id(layer): layer for layer in shared})
+    finally:
+        for layer, length in zip(shared, lengths, strict=True):
+            layer.crop(length - layer.get_seq_length())
+
+
+def _check_cache(cache: Any) -> None:
+    if not isinstance(cache, Cache):
+        raise TypeError(f"cache is a {type(cache).__name__}; pass the cache that the model returned")
+
+
 def drop_span(model: nn.Module, cache: Any, start: int, stop: int) -> None:
     """Remove the tokens `start` to `stop` (exclusive) from every row of `cache`, and move the later ones back.
 
@@ -23,8 +47,7 @@ def drop_span(model: nn.Module, cache: Any, start: int, stop: int) -> None:
     attention. The later tokens keep what they learnt from the span, so this is not the same as never having read it.
     """
     root, start, stop = outermost(model), whole("start", start, 0), whole("stop", stop, 0)
-    if not isinstance(cache, Cache):
-        raise TypeError(f"cache is a {type(cache).__name__}; pass the cache that the model returned")
+    _check_cache(cache)
     for index, layer in enumerate(cache.layers):
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer):
             raise UnsupportedModel(f"layer {index} of the cache is a {type(layer).__name__}, which cannot drop tokens")

@@ -68,7 +68,8 @@ def extend(model: nn.Module, *, length: int, method: str = "grouped", trained_le
 
 
 def read_trained_length(model: Any) -> int:
-    """The length that the config claimed before any `extend`."""
+    """The length that the config claimed before any `extend`; UnsupportedModel if it states none."""
+    model = outermost(model)
     if earlier := vars(model).get("_ropewalk_extension"):
         return earlier.trained
     config = model.config.get_text_config(decoder=True)

@@ -15,6 +15,7 @@ from ropewalk._checks import whole
 from ropewalk._errors import UnsupportedModel
 from ropewalk.hf import alibi
 from ropewalk.hf.long import memory, passkeys
+from ropewalk.hf.long.cache import branch
 from ropewalk.hf.long.extend import METHODS, extend, read_trained_length
 from ropewalk.hf.long.findings import Findings, Point, Run, perplexity
 from ropewalk.hf.long.passkeys import Imprint, PassKey
@@ -236,7 +237,7 @@ class _Reading:
 
     def _plant(self, index: int, trial: _Trial) -> None:
         measurement, statement = self.measurement, trial.key.statement
-        with passkeys.branch(self.cache) as cache:
+        with branch(self.cache) as cache:
             if measurement.reread:
                 rest = measurement.ids[:, trial.stop : trial.length - measurement.asking]
                 self.recalled[index] = self._ask(trial, measurement.read(torch.cat((statement, rest), 1), cache).cache)
@@ -244,7 +245,7 @@ class _Reading:
                 self.imprints[index] = passkeys.imprint(measurement.read(statement, cache).cache, statement.shape[1])
 
     def _ask(self, trial: _Trial, cache: Any) -> bool:
-        with passkeys.branch(cache) as asking:
+        with branch(cache) as asking:
             return trial.key.is_recalled(self.measurement.read(trial.key.question[:, :-1], asking, logits=0).logits)
 
 

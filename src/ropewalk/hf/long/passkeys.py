@@ -1,6 +1,5 @@
 """Plants pass keys in a text that is being read, and asks for them."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -29,18 +28,6 @@ class PassKey(NamedTuple):
     def is_recalled(self, logits: Tensor) -> bool:
         """Whether greedy decoding writes the key, given the logits for all of the question but its last token."""
         return torch.equal(logits[0, -self.answer :].argmax(-1).cpu(), self.question[0, -self.answer :])
-
-
-@contextmanager
-def branch(cache: Any) -> Iterator[Any]:
-    """A cache to read on from, after which `cache` is as it was. Full-attention layers, the bulk, are not copied."""
-    shared = [layer for layer in cache.layers if type(layer) is DynamicLayer]
-    lengths = [layer.get_seq_length() for layer in shared]
-    try:
-        yield copy.deepcopy(cache, {id(layer): layer for layer in shared})
-    finally:
-        for layer, length in zip(shared, lengths, strict=True):
-            layer.crop(length - layer.get_seq_length())
 
 
 def takes_imprints(cache: Any) -> bool:

@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from tqdm.auto import tqdm
 
 from ropewalk._checks import whole
 from ropewalk._errors import UnsupportedModel
+from ropewalk.hf.configs.scaling import read_scaling
 from ropewalk.hf.patching import outermost
 from ropewalk.hf.patching.cached_keys import find_cache
 
@@ -39,19 +42,48 @@ def prefill(
         raise TypeError(f"input_ids is a {getattr(input_ids, 'dtype', type(input_ids))}; pass a tensor of token ids")
     if input_ids.dim() != 2 or not input_ids.numel():
         raise ValueError(f"input_ids has shape {list(input_ids.shape)}; pass [batch, tokens], with at least one token")
-    past, root = cached_tokens(cache), outermost(model)
+    past, root, chunk = cached_tokens(cache), outermost(model), whole("chunk", chunk)
     shape = [len(input_ids), past + input_ids.shape[1]]
     if attention_mask is not None and list(attention_mask.shape) != shape:
         raise ValueError(f"attention_mask has shape {list(attention_mask.shape)}; pass {shape}, with cached tokens")
-    extension = vars(root).get("_ropewalk_extension")
-    tokens = shape[1] if attention_mask is None else int(attention_mask.count_nonzero(1).max())
+    lengths = torch.tensor(shape[1]) if attention_mask is None else attention_mask.count_nonzero(1)
+    extension, tokens = vars(root).get("_ropewalk_extension"), int(lengths.max())
     if extension and tokens > extension.length:  # now, and not after minutes of work
         raise ValueError(f"input_ids reach {tokens} tokens, past length={extension.length}; extend the model further")
-    with Progress(root, progress) as bar:
+    with _as_one_pass(root, lengths) if input_ids.shape[1] > chunk else nullcontext(), Progress(root, progress) as bar:
         bar.expect(bar.work(past, shape[1]))
-        for step in read_chunks(model, input_ids, cache, whole("chunk", chunk), bar, attention_mask):
+        for step in read_chunks(model, input_ids, cache, chunk, bar, attention_mask):
             last = step
     return Prefilled(last.cache, last.logits[:, -1])
+
+
+@contextmanager
+def _as_one_pass(root: Any, lengths: Tensor) -> Iterator[None]:
+    """Where the frequencies follow the length, give every chunk those of its row's final length."""
+    owners = [module.ropewalk_tables for module in root.modules() if "ropewalk_tables" in vars(module)]
+    if not owners:
+        _refuse_mixed_frequencies(root.config.get_text_config(decoder=True), int(lengths.max()))
+    following = [(tables, key, table) for tables in owners for key, table in tables.items() if table.follows_length]
+    try:
+        for tables, key, table in following:
+            tables[key] = replace(table, reach=lengths)
+        yield
+    finally:
+        for tables, key, table in following:
+            tables[key] = table
+
+
+def _refuse_mixed_frequencies(config: Any, tokens: int) -> None:
+    """A stock model would leave each chunk's keys at other frequencies."""
+    blocks = getattr(config, "rope_parameters", None) or {}
+    for block in (blocks, *blocks.values()):
+        if isinstance(block, dict) and block.get("rope_type") in ("dynamic", "longrope"):
+            scaling: Any = read_scaling(block, config.to_dict())
+            if scaling.depends_on_length and tokens > scaling.original_length:
+                raise ValueError(
+                    f"input_ids reach {tokens} tokens, and past {scaling.original_length} this model's frequencies"
+                    " would change between chunks; call rw.patch(model) first"
+                )
 
 
 def cached_tokens(cache: Any) -> int:
@@ -64,7 +96,7 @@ class Progress(tqdm):
     def __init__(self, model: Any, shown: bool) -> None:
         config = model.config.get_text_config(decoder=True)
         # The length at which a token's attention costs as much as its pass through the weights.
-        self._crossover = model.num_parameters() / (2 * config.num_hidden_layers * config.hidden_size)
+        self._crossover = model.num_parameters() / (2 * config.num_hidden_layers * config.hidden_size) if shown else 1
         form = "{desc}{percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
         super().__init__(total=1, disable=not shown, bar_format=form, smoothing=0.02, miniters=0, mininterval=1)
 

@@ -53,6 +53,8 @@ def unpatch(model: nn.Module) -> None:
 
 def outermost(model: Any) -> Any:
     """The outermost transformers model, within any wrapper of PEFT's or PyTorch's."""
+    if isinstance(model, PreTrainedModel):
+        return model
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a loaded transformers model")
     found = [module for module in model.modules() if isinstance(module, PreTrainedModel)]

@@ -65,6 +65,8 @@ class Table:
     layer_type: str | None = None
     pairing: str = "half"
     length: int | None = None
+    reach: Tensor | None = None
+    """Each row's final length, while it is read in chunks."""
     rotary: Rotary = field(init=False, repr=False)
     """At `length`; for a scaling that follows each row's length, within the original one."""
     _regimes: Tensor = field(init=False, repr=False)
@@ -113,7 +115,8 @@ class Table:
         if self.follows_length:
             positions = (positions.cpu() if positions.is_mps else positions).double()  # which has no float64
             positions = positions.reshape(-1, positions.shape[-2 if self.axes > 1 else -1], self.axes)
-            regime = self.regime(positions.amax((1, 2)) + 1)
+            lengths = positions.amax((1, 2)) + 1
+            regime = self.regime(lengths if self.reach is None else lengths.maximum(self.reach.to(lengths)))
             return Angles(self.in_regime(positions, regime, x), adjacent, self.form, self, positions, regime)
         return Angles(self.rotary.phases(positions, dtype=x.dtype)._table, adjacent, self.form, self)
 
