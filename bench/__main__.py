@@ -18,6 +18,7 @@ SECTIONS = {
     "alibi": "alibi",
     "mlx": "mlx",
     "gpu": "gpu",
+    "gpu_attention": "gpu_attention",
 }
 SLOW_SECTIONS = {
     "alibi_million": "alibi",

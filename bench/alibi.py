@@ -20,8 +20,9 @@ def _inputs(queries, keys, batch=1, heads=HEADS, key_heads=HEADS, dim=DIM):
     return torch.randn(batch, heads, queries, dim), *torch.randn(2, batch, key_heads, keys, dim)
 
 
-def _dense_bias(slopes, queries, keys, key_mask):
-    ahead = torch.arange(keys, dtype=torch.float32) - torch.arange(keys - queries, keys)[:, None]
+def dense_bias(slopes, queries, keys, key_mask):
+    ahead = torch.arange(keys, dtype=torch.float32, device=slopes.device)
+    ahead = ahead - ahead[keys - queries :, None]
     ahead = ahead.masked_fill_(ahead > 0, -torch.inf)[None, None]
     if key_mask is not None:
         ahead = torch.where(key_mask[:, None, None], ahead, -torch.inf)
@@ -30,7 +31,7 @@ def _dense_bias(slopes, queries, keys, key_mask):
 
 def _against_dense(label, q, k, v, key_mask=None, training=False, **options):
     shape = rw.alibi_slopes(q.shape[1]), q.shape[2], k.shape[2], key_mask
-    ready = _dense_bias(*shape)
+    ready = dense_bias(*shape)
     inputs = [x.requires_grad_(training) for x in (q, k, v)]
 
     def finish(out):
@@ -47,14 +48,14 @@ def _against_dense(label, q, k, v, key_mask=None, training=False, **options):
         return finish((q * q.shape[3] ** -0.5 @ keys.mT).add_(ready).softmax(3) @ values)
 
     group = q.shape[1] // k.shape[1]
-    peers = {"unfused": unfused, "built": lambda: dense(_dense_bias(*shape)), "ready": lambda: dense(ready)}
+    peers = {"unfused": unfused, "built": lambda: dense(dense_bias(*shape)), "ready": lambda: dense(ready)}
     for name, peer in peers.items():
         # Unfused, a query that sees only padding gives NaN.
         agree(name, [x.nan_to_num() for x in peer()], ours(), 1e-4 if training else 1e-5)
     race(label, ours, peers, **options)
 
 
-def _left_padding(batch, keys):
+def left_padding(batch, keys):
     return torch.arange(keys) >= torch.arange(batch)[:, None] * (keys // (2 * batch))
 
 
@@ -62,11 +63,11 @@ def dense():
     heading("ALiBi beside a dense bias", "case", "ropewalk", "unfused", "fused, with building the bias", "fused alone")
     for tokens in (16, 128, 512, 2048, 6144, 8192):
         _against_dense(f"{tokens:,} tokens", *_inputs(tokens, tokens), rounds=3)
-    _against_dense("4 x 1,024 tokens, left padding", *_inputs(1024, 1024, 4), _left_padding(4, 1024), rounds=3)
+    _against_dense("4 x 1,024 tokens, left padding", *_inputs(1024, 1024, 4), left_padding(4, 1024), rounds=3)
     _against_dense("4,096 tokens, with backward", *_inputs(4096, 4096), training=True, rounds=3)
     for keys in (128, 2048, 32_768):
         _against_dense(f"1 token after {keys:,}", *_inputs(1, keys))
-    _against_dense("4 x 1 token after 2,048, left padding", *_inputs(1, 2048, 4), _left_padding(4, 2048))
+    _against_dense("4 x 1 token after 2,048, left padding", *_inputs(1, 2048, 4), left_padding(4, 2048))
     _against_dense("1 token after 8,192, 32+8 heads of 128", *_inputs(1, 8192, 1, 32, 8, 128))
 
 

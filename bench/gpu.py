@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import torch
 
 from bench import peers
+from bench.positions import table_rows
 from bench.report import agree, heading, race
 from bench.rotation import COLUMNS, Case, backward_step
 from bench.schemes import complex_recipe, falcon
@@ -44,6 +45,8 @@ def gpu():
     for side in FALCON_SIDES:
         label, phases, arguments = falcon(side, torch.bfloat16, DEVICE)
         _against(label, phases, complex_recipe, arguments, token_dim=1)
+    heading("GPU: tables", "`phases`: scheme, tokens; dim 128", "ropewalk", "transformers")
+    table_rows(DEVICE)
 
 
 def _inputs(case):

@@ -11,21 +11,28 @@ from bench.schemes import prompt, qwen3_vl
 
 
 def _table(label, rope, positions, stock, stock_positions):
-    x, tolerance = torch.empty(0), 1e-6 + 3e-7 * positions.max().item()  # the stock angles are float32
+    x, tolerance = (
+        torch.empty(0, device=positions.device),
+        1e-6 + 3e-7 * positions.max().item(),
+    )  # the stock angles are float32
     agree("transformers", stock(x, stock_positions), peers.doubled(rope.phases(positions), x.dtype), tolerance)
     race(label, lambda: rope.phases(positions), {"transformers": lambda: stock(x, stock_positions)})
 
 
 def tables():
     heading("Tables", "`phases`: scheme, tokens; dim 128", "ropewalk", "transformers")
-    llama = LlamaRotaryEmbedding(LlamaConfig(head_dim=128))
+    table_rows("cpu")
+
+
+def table_rows(device):
+    llama = LlamaRotaryEmbedding(LlamaConfig(head_dim=128)).to(device)
     for tokens in (1, 128, 4096, 131_072):
-        positions = torch.arange(tokens)[None]
+        positions = torch.arange(tokens, device=device)[None]
         _table(f"1D, {tokens:,}", rw.rope(128), positions, llama, positions)
     rope, stock = qwen3_vl()
     for side in (0, 62):
-        positions = prompt(side, "qwen3-vl")
-        _table(f"MRoPE, {len(positions):,}", rope, positions, stock, positions.T[:, None])
+        positions = prompt(side, "qwen3-vl").to(device)
+        _table(f"MRoPE, {len(positions):,}", rope, positions, stock.to(device), positions.T[:, None])
 
 
 def _layout(model, batch, images, side, text):

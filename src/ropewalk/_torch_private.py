@@ -35,6 +35,7 @@ def version(x: torch.Tensor) -> int:
 # The fused attention kernels, whose public form does not return the log-sum-exp.
 cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu  # quicker to call than its torch.ops form
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+cuda_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
 cuda_attention = torch.ops.aten._scaled_dot_product_efficient_attention
 cuda_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward
 

@@ -115,12 +115,13 @@ def silent_values(q, k, v):
     v[:, :, 200:], v[:, :, :200] = 0, 1e20
 
 
+SPOILERS = [loud_key, loud_query, huge_value, repelling_neighbours, crowd_of_far_keys, silent_values]
+
+
 @pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("holes", [False, True])
-@pytest.mark.parametrize(
-    "spoil", [loud_key, loud_query, huge_value, repelling_neighbours, crowd_of_far_keys, silent_values]
-)
+@pytest.mark.parametrize("spoil", SPOILERS)
 def test_far_keys_that_matter_are_kept(spoil, holes, causal):
     inputs, slopes = tensors(1, 3, 3, 400, 400), torch.tensor([0.5, 1, 128])
     spoil(*inputs)

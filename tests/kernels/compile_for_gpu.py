@@ -8,19 +8,20 @@ import sys
 from types import SimpleNamespace
 
 import torch
+from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 import ropewalk as rw
 from ropewalk.kernels import plans
-from ropewalk.kernels.gpu import launcher, programs
+from ropewalk.kernels.gpu import launcher, programs, tables
 
 
 class Driver:
     def __init__(self, capability):
-        self.capability, self.launches = capability, []
+        self.capability, self.launches = capability, {}
         self.utils = SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": 48 << 10},
+            get_device_properties=lambda device: {"max_shared_mem": 99 << 10},
             load_binary=lambda name, cubin, shared, device: (1, cubin, 0, 0, 1024),
             unload_module=lambda module: None,
         )
@@ -37,14 +38,15 @@ class Driver:
     def launcher_cls(self, source, metadata):
         def record(x, y, z, stream, cubin, packed, described, enter, leave, *arguments):
             assert len(arguments) == len(source.signature)
-            values = [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in arguments]
+            values = tree_map_only(torch.Tensor, torch.Tensor.data_ptr, arguments)
             direct = not isinstance(arguments[0], torch.Tensor)
-            self.launches.append({"kernel": metadata.hash, "direct": direct, "call": [x, y, z, stream, *values]})
+            launch = {"kernel": metadata.hash, "direct": direct, "call": [x, y, z, stream, *values]}
+            self.launches.setdefault(metadata.name, []).append(launch)
 
         return record
 
 
-def calls():
+def calls(capability):
     def heads(tokens, *counts, dim=128, dtype=torch.bfloat16):
         return [torch.ones(2, tokens, count, dim, dtype=dtype).transpose(1, 2) for count in counts]
 
@@ -59,17 +61,22 @@ def calls():
     (q, k), phases = heads(48, 32, 8), plain.phases(at)
     shifted = torch.frombuffer(bytearray(q.nbytes + 2), dtype=q.dtype, offset=2).as_strided(q.shape, q.stride())
     yield "in place twice, then misaligned", lambda: [phases.rotate_(x, k) for x in (q, q, shifted)]
+    if capability != 80:  # each takes seconds to compile
+        return
+    q, k, v = (x.requires_grad_() for x in heads(1100, 4, 2, 2))
+    yield "alibi", lambda: rw.alibi_attention(q, k, v, key_mask=torch.ones(2, 1100, dtype=torch.bool)).backward(q)
 
 
 def report(capability):
     driver.set_active(stand_in := Driver(capability))
-    kernels, found = (programs.rotate, programs.table_gradient), {}
+    kernels, found = (programs.rotate, programs.table_gradient, programs.table), {}
     plans._plans.clear()
+    tables._bound.cache_clear()
     for kernel in kernels:
         kernel.device_caches.clear()
-    for name, call in calls():
-        stand_in.launches = found[name] = []
-        with rw.backend("triton"):
+    with rw.backend("triton"):
+        for name, call in calls(capability):
+            stand_in.launches = found[name] = {}
             call()
     built = [each for kernel in kernels for each in kernel.device_caches[None][0].values()]
     return {"launches": found, "ptx": {each.hash: each.asm["ptx"] for each in built if each.asm["cubin"]}}

@@ -1,13 +1,9 @@
-import os
 from contextlib import nullcontext
 
 import pytest
 import torch
 
 import ropewalk as rw
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are defined
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,12 @@ def test_without_a_gpu_it_says_so(monkeypatch, capsys):
 def test_rehearsal_in_the_interpreter(backend, monkeypatch, capsys):
     from bench import gpu, peers, report
 
-    for name, value in {"DEVICE": "cpu", "CASES": [gpu.Case(1, 3, 2, 1, 8)], "FALCON_SIDES": [0]}.items():
+    for name, value in {
+        "DEVICE": "cpu",
+        "CASES": [gpu.Case(1, 3, 2, 1, 8)],
+        "FALCON_SIDES": [0],
+        "table_rows": str,
+    }.items():
         monkeypatch.setattr(gpu, name, value)
     monkeypatch.setattr(gpu, "torch", WithGPU())
     monkeypatch.setattr(peers, "compiled", lambda function: function)

@@ -32,7 +32,8 @@ def accesses(ptx):
 @pytest.mark.parametrize("capability", CAPABILITIES)
 @pytest.mark.parametrize("case", ["bfloat16", "float32 dense", "float16 partial", "per head with gradient"])
 def test_dense_input_moves_128_bits_at_a_time(report, capability, case):
-    launches = report[capability]["launches"][case]
+    by_name = report[capability]["launches"][case]
+    launches = by_name["rotate"] + by_name.get("table_gradient", [])
     assert len(launches) == (3 if "gradient" in case else 1)  # q and k share one launch
     for launch in launches:
         ptx = report[capability]["ptx"][launch["kernel"]]
@@ -43,22 +44,27 @@ def test_dense_input_moves_128_bits_at_a_time(report, capability, case):
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_odd_strides_compile_to_narrow_accesses(report, capability):
-    (launch,) = report[capability]["launches"]["odd"]
+    (launch,) = report[capability]["launches"]["odd"]["rotate"]
     assert accesses(report[capability]["ptx"][launch["kernel"]])["st"] == {64}
 
 
 def test_bfloat16_is_rounded_to_nearest(report):
-    (launch,) = report["90"]["launches"]["bfloat16"]
+    (launch,) = report["90"]["launches"]["bfloat16"]["rotate"]
     assert set(re.findall(r"cvt\.(\w+)\.bf16(?:x2)?\.f32", report["90"]["ptx"][launch["kernel"]])) == {"rn"}
 
 
-def test_a_new_length_compiles_nothing(report):
-    launches = report["90"]["launches"]
-    assert [each["kernel"] for each in launches["other lengths"]] == [launches["bfloat16"][0]["kernel"]] * 3
+@pytest.mark.parametrize("name", ["rotate", "table"])
+def test_a_new_length_compiles_nothing(report, name):
+    first, others = (report["90"]["launches"][case][name] for case in ("bfloat16", "other lengths"))
+    assert [each["kernel"] for each in others] == [first[0]["kernel"]] * 3
+
+
+def test_alibi_compiles_within_the_smallest_shared_memory(report):
+    assert list(report["80"]["launches"]["alibi"]) == ["extremes", "forward", "query_gradient", "key_gradient"]
 
 
 def test_a_repeated_call_launches_directly_with_the_same_arguments(report):
-    first, second, misaligned = report["90"]["launches"]["in place twice, then misaligned"]
+    first, second, misaligned = report["90"]["launches"]["in place twice, then misaligned"]["rotate"]
     assert (first["direct"], second["direct"], misaligned["direct"]) == (False, True, False)
     assert (second["kernel"], second["call"]) == (first["kernel"], first["call"])
     assert 16 in accesses(report["90"]["ptx"][misaligned["kernel"]])["ld"]

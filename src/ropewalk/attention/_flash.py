@@ -7,9 +7,16 @@ four-dimensional and broadcasts. A row with no visible key gives zeros, but the 
 
 import torch
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.functional import pad
 
-from ropewalk._torch_private import cpu_attention, cpu_attention_backward, cuda_attention, cuda_attention_backward
+from ropewalk._torch_private import (
+    cpu_attention,
+    cpu_attention_backward,
+    cuda_attention,
+    cuda_attention_backward,
+    cuda_flash_attention,
+)
 from ropewalk.attention import _plain
 
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -32,6 +39,11 @@ def _cuda_forward(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     k, v = _aligned(k), _aligned(v)
+    if bias is None and q.is_cuda and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, causal, True)):
+        return cuda_flash_attention(_aligned(q), k, v, 0.0, causal, scale=scale)[:2]
+    if bias is not None and bias.dtype != q.dtype:  # the kernel would have the bias rounded to q's dtype
+        out, lse = _cuda_forward(q.float(), k.float(), v.float(), bias, causal, scale)
+        return out.to(q.dtype), lse
     parts = [
         cuda_attention(_aligned(q[:, heads]), k, v, _cuda_bias(bias, q, k, heads), True, 0.0, causal, scale=scale)
         for heads in _group_members(q, k)
@@ -71,6 +83,11 @@ def _cuda_backward(
     causal: bool,
     scale: float,
 ) -> Gradients:
+    if bias is not None and bias.dtype != q.dtype:
+        dq, dk, dv = _cuda_backward(
+            grad.float(), q.float(), k.float(), v.float(), out.float(), lse, bias, causal, scale
+        )
+        return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
     k, v = _aligned(k), _aligned(v)
     lse = pad(lse, (0, -q.shape[2] % _CUDA_ROWS), value=torch.inf)
     no_seed = torch.zeros((), dtype=torch.int64)

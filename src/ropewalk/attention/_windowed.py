@@ -1,4 +1,4 @@
-"""ALiBi over long inputs: bound each head's reach, then attend tile by tile.
+"""ALiBi over long inputs: bound each head's reach, then attend tile by tile, or leave both to the Triton kernel.
 
 The tiles depend on the tensors' values, so both passes are registered ops, which `torch.compile` leaves whole.
 """
@@ -17,11 +17,14 @@ _UNBOUNDED_BLOCKS = 4  # with no more keys than these hold, the bound costs more
 
 @torch.library.custom_op("ropewalk::alibi", mutates_args=())
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, key_mask: Tensor | None, causal: bool, scale: float
+    q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, key_mask: Tensor | None, causal: bool, scale: float, triton: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and for the backward pass the log-sum-exps and each row's and head's reach."""
-    out, lse, reach = _outputs(q, k, v, slopes, key_mask, causal, scale)
     queries, keys = q.shape[2], k.shape[2]
+    if triton:
+        out, lses, found = on_triton(q, k, v, slopes, key_mask, causal, scale)
+        return out, lses.logsumexp(0), _unbounded(q, k, q.device) if found is None else found
+    out, lse, reach = _outputs(q, k, v, slopes, key_mask, causal, scale, triton)
     for rows, visible, anchor in _row_groups(q, k, key_mask, causal):
         if keys > _UNBOUNDED_BLOCKS * _tiles.BLOCK:
             reach[rows] = _windows.reaches(q[rows], k[rows], v[rows], slopes, visible, anchor, causal, scale).cpu()
@@ -41,9 +44,9 @@ def _attention(
 
 @_attention.register_fake
 def _outputs(
-    q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, key_mask: Tensor | None, causal: bool, scale: float
+    q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, key_mask: Tensor | None, causal: bool, scale: float, triton: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    reach = torch.full(q.shape[:2], k.shape[2], dtype=torch.int64, device="cpu")
+    reach = _unbounded(q, k, q.device if triton else "cpu")
     return q.new_zeros(*q.shape[:3], v.shape[3]), slopes.new_zeros(q.shape[:3]), reach
 
 
@@ -60,8 +63,15 @@ def _gradients(
     reach: Tensor,
     causal: bool,
     scale: float,
+    triton: bool,
     learn_slopes: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if triton:
+        from ropewalk.kernels.gpu.alibi import backward
+
+        return backward(
+            grad, q, k, v, slopes, *_anchored(q, key_mask, causal), out, lse, reach, causal, scale, learn_slopes
+        )
     dq = q.new_zeros(q.shape)
     dk, dv, dslopes = (slopes.new_zeros(x.shape) for x in (k, v, slopes))  # sums, so not in half precision
     past = k.shape[2] - q.shape[2]
@@ -94,9 +104,16 @@ class Windowed(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, key_mask: Tensor | None, causal: bool, scale: float
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        slopes: Tensor,
+        key_mask: Tensor | None,
+        causal: bool,
+        scale: float,
+        triton: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return _attention(q, k, v, slopes, key_mask, causal, scale)
+        return _attention(q, k, v, slopes, key_mask, causal, scale, triton)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -106,7 +123,27 @@ class Windowed(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(grad, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[3]), None, None, None
+        return *_gradients(grad, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[3]), None, None, None, None
+
+
+def on_triton(
+    q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, key_mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    from ropewalk.kernels.gpu.alibi import forward
+
+    return forward(q, k, v, slopes, *_anchored(q, key_mask, causal), causal, scale)
+
+
+def _anchored(q: Tensor, key_mask: Tensor | None, causal: bool) -> tuple[Tensor | None, Tensor | None]:
+    if key_mask is None:
+        return None, None
+    return key_mask.contiguous(), _windows.anchors(
+        q.shape[2], key_mask.shape[1], key_mask, causal, q.device
+    ).contiguous()
+
+
+def _unbounded(q: Tensor, k: Tensor, device: torch.device | str) -> Tensor:
+    return torch.full(q.shape[:2], max(q.shape[2], k.shape[2]), dtype=torch.int64, device=device)
 
 
 def _row_groups(

@@ -23,18 +23,18 @@ _SLACK = 1 + 2**-12  # covers the rounding of the bound itself
 
 
 def anchors(queries: int, keys: int, visible: Tensor | None, causal: bool, device: torch.device) -> Tensor:
-    """The index of each query's nearest visible key, or -1 where it sees none. `visible` is `[keys]`."""
-    positions = torch.arange(keys - queries, keys, device=device)
-    if visible is None:
-        return positions.clamp(min=-1 if causal else 0)
-    index = torch.arange(keys, device=device)
-    own = positions.clamp(min=0)
-    before = torch.where(visible, index, -1).cummax(0).values[own].masked_fill(positions < 0, -1)
-    if causal:
-        return before
-    after = torch.where(visible, index, keys).flip(0).cummin(0).values.flip(0)[own]
-    closer = (before < 0) | (after - positions < positions - before)
-    return torch.where(closer & (after < keys), after, before)
+    """The index of each query's nearest visible key, or -1 where it sees none. `visible` is `[..., keys]`."""
+    nearest = index = torch.arange(keys, device=device)
+    if visible is not None:
+        nearest = before = torch.where(visible, index, -1).cummax(-1).values
+        if not causal:
+            after = torch.where(visible, index, keys).flip(-1).cummin(-1).values.flip(-1)
+            closer = (before < 0) | (after - index < index - before)
+            nearest = torch.where(closer & (after < keys), after, before)
+    if queries <= keys:
+        return nearest[..., keys - queries :]
+    earlier = nearest[..., :1].expand(*nearest.shape[:-1], queries - keys)
+    return torch.cat((torch.full_like(earlier, -1) if causal else earlier, nearest), -1)
 
 
 def reaches(

@@ -1,7 +1,7 @@
 """ALiBi (Press, Smith and Lewis, 2022): each head subtracts its slope times the distance from every score."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
@@ -9,12 +9,14 @@ from torch import Tensor
 from ropewalk._checks import positive, whole
 from ropewalk._torch_private import watched
 from ropewalk.attention import _shards, _tiles
-from ropewalk.attention._windowed import Windowed
+from ropewalk.attention._windowed import Windowed, on_triton
 from ropewalk.attention.blocks import checked, fused, needs_grad, nothing
+from ropewalk.kernels import routing
 from ropewalk.kernels.geometry import table_dtype
 
 _FEW_QUERIES = 16  # for so few, proving a window costs more than reading every key
 _REMEMBERED_QUERIES, _REMEMBERED_KEYS = _tiles.BLOCK, 4096
+_WIDEST = 128  # head that the Triton kernel takes
 _FLAT = 1e-30  # stands in for a slope of 0, which would turn a hidden key's -inf into NaN
 
 
@@ -86,7 +88,8 @@ def alibi_attention(
     if isinstance(slopes, Tensor):
         slopes = slopes.to(q.device, table_dtype(q.dtype))
     else:
-        slopes = torch.tensor(slopes or _standard(int(heads)), dtype=table_dtype(q.dtype), device=q.device)
+        make = _slopes_on if q.is_cpu or watched() else _remembered_slopes
+        slopes = make(tuple(slopes) if slopes else int(heads), table_dtype(q.dtype), q.device)
     if _shards.any_sharded(q, k, v, slopes, key_mask):
         return _shards.on_each_rank(_local, q, k, v, slopes, key_mask, causal, scale)
     return _local(q, k, v, slopes, key_mask, causal, scale)
@@ -98,9 +101,13 @@ def _local(
     queries, keys = q.shape[2], k.shape[2]
     if not q.numel() or not keys:
         return nothing(q, k, v)[0] + slopes[:0].sum()
+    if routing.backend_for(q) == "triton" and q.dtype != torch.float64 and max(q.shape[3], v.shape[3]) <= _WIDEST:
+        if routing.is_eager(q, k, v, slopes) and not needs_grad(q, k, v, slopes):
+            return on_triton(q, k, v, slopes, key_mask, causal, scale)[0]
+        return Windowed.apply(q, k, v, slopes, key_mask, causal, scale, True)[0]
     slopes = torch.threshold(slopes + _FLAT, 0, torch.nan)  # a negative slope that could not be read shows as NaN
     if not _is_one_tile(queries, keys) or needs_grad(slopes):
-        return Windowed.apply(q, k, v, slopes, key_mask, causal, scale)[0]
+        return Windowed.apply(q, k, v, slopes, key_mask, causal, scale, False)[0]
     return _at_once(q, k, v, _tiles.bias(slopes.view(-1, 1, 1), keys - 1, queries, keys, causal, key_mask), scale)
 
 
@@ -127,7 +134,7 @@ def _is_short(q: Tensor, k: Tensor, key_mask: Tensor | None) -> bool:
     if not (_is_readable(q) and type(k) is Tensor and q.numel() and queries <= keys <= _REMEMBERED_KEYS):
         return False
     own_keys_visible = key_mask is None or (type(key_mask) is Tensor and bool(key_mask[:, -queries:].all()))
-    return own_keys_visible and _is_one_tile(queries, keys)
+    return own_keys_visible and _is_one_tile(queries, keys) and routing.backend_for(q) != "triton"
 
 
 def _remembered_bias(slopes: tuple[float, ...] | int, q: Tensor, keys: int, causal: bool) -> Tensor:
@@ -137,11 +144,19 @@ def _remembered_bias(slopes: tuple[float, ...] | int, q: Tensor, keys: int, caus
 
 @lru_cache(maxsize=8)
 def _longest_bias(slopes: tuple[float, ...] | int, dtype: torch.dtype, causal: bool) -> Tensor:
-    """A view of 17 kB for each head. `slopes` may be a head count."""
+    """A view of 17 kB for each head."""
     with torch.inference_mode(False):  # a later call may save it for a backward pass
-        values = torch.tensor(_standard(slopes) if isinstance(slopes, int) else slopes, dtype=dtype, device="cpu")
-        last = _REMEMBERED_KEYS - 1
+        values, last = _slopes_on(slopes, dtype, "cpu"), _REMEMBERED_KEYS - 1
         return _tiles.bias(values.view(-1, 1, 1) + _FLAT, last, _REMEMBERED_QUERIES, _REMEMBERED_KEYS, causal, None)
+
+
+def _slopes_on(slopes: tuple[float, ...] | int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """`slopes` may be a head count."""
+    return torch.tensor(_standard(slopes) if isinstance(slopes, int) else slopes, dtype=dtype, device=device)
+
+
+# A copy from the host is slow, and no CUDA graph can capture it. A graph keeps the address, so none is ever dropped.
+_remembered_slopes = cache(torch.inference_mode(False)(_slopes_on))
 
 
 def _standard(heads: int, max_bias: float = 8.0) -> list[float]:

@@ -119,6 +119,15 @@ def check_memory(tensors: Sequence[Tensor], table: Tensor) -> None:
             raise ValueError(f"a tensor of shape {list(x.shape)} has had its storage freed or shrunk; restore it first")
 
 
+def check_angles(positions: Tensor, frequencies: Tensor) -> None:
+    """The checks of a table kernel, which takes the raw addresses of contiguous tensors."""
+    if not 0 < positions.shape[2] == frequencies.shape[1] or not positions.dtype is frequencies.dtype is torch.float64:
+        raise ValueError(f"positions {positions.shape} and frequencies {frequencies.shape} need float64 and equal axes")
+    for x in (positions, frequencies):
+        if x.device != positions.device or x.untyped_storage().nbytes() < 8 * x.storage_offset() + x.nbytes:
+            raise ValueError(f"a tensor on {x.device} holds no values on {positions.device}; load or move it first")
+
+
 def check_writable(tensors: Sequence[Tensor]) -> None:
     """In place, an element that is reachable twice would be turned twice."""
     for index, x in enumerate(tensors):

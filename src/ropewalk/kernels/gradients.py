@@ -1,4 +1,4 @@
-"""The backward of a rotation, through the op or past it, and of the CPU's tables."""
+"""The backward of a rotation, through the op or past it, and of the kernels' tables."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ropewalk.kernels import op, plans, reference, routing  # a backward is routed as any other rotation is
-from ropewalk.kernels.cpu import tables
 from ropewalk.kernels.geometry import Turn
 
 
@@ -71,11 +70,13 @@ eager_rotate = super(torch.autograd.Function, EagerRotate).apply
 
 
 class EagerTable(torch.autograd.Function):
-    """The CPU's table kernel, with gradients read off the table itself, so that no float64 angles are kept."""
+    """A table kernel, with gradients read off the table itself, so that no float64 angles are kept."""
 
     @staticmethod
-    def forward(ctx: Any, positions: Tensor, frequencies: Tensor, amplitude: float, adjacent: bool) -> Tensor:
-        table = tables.table(positions, frequencies, amplitude, adjacent)
+    def forward(
+        ctx: Any, positions: Tensor, frequencies: Tensor, amplitude: float, adjacent: bool, kernel: plans.Table
+    ) -> Tensor:
+        table = kernel(positions, frequencies, amplitude, adjacent)
         ctx.adjacent = adjacent
         ctx.save_for_backward(positions, frequencies, table)
         return table
@@ -87,4 +88,4 @@ class EagerTable(torch.autograd.Function):
         of_angles = torch.addcmul(of_sin * cos, of_cos, sin, value=-1).double()
         of_positions = torch.einsum("bthp,hap->bta", of_angles, frequencies) if ctx.needs_input_grad[0] else None
         of_frequencies = torch.einsum("bta,bthp->hap", positions, of_angles) if ctx.needs_input_grad[1] else None
-        return of_positions, of_frequencies, None, None
+        return of_positions, of_frequencies, None, None, None

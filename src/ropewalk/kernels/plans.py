@@ -4,6 +4,7 @@ With one token the arithmetic takes under a microsecond, and the rest of a call'
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -16,12 +17,14 @@ from ropewalk._torch_private import ORDINARY_KEYS, dispatch_keys, increment_vers
 from ropewalk.kernels import geometry
 from ropewalk.kernels.geometry import Turn
 
-# Each has `prepare(tensors, table, turn, in_place) -> Launch` and
-# `prepare_table_gradient(x, gradient, total, turn) -> Accumulate`. Their compilers are slow to import, so that waits.
-KERNELS = {"numba": "ropewalk.kernels.cpu.rotation", "triton": "ropewalk.kernels.gpu.rotation"}
+# Each has `rotation.prepare(tensors, table, turn, in_place) -> Launch`,
+# `rotation.prepare_table_gradient(x, gradient, total, turn) -> Accumulate` and `tables.table`, a Table.
+# Their compilers are slow to import, so that waits.
+KERNELS = {"numba": "ropewalk.kernels.cpu", "triton": "ropewalk.kernels.gpu"}
 PLAIN = (Tensor, torch.nn.Parameter)
 Launch = Callable[[Sequence[Tensor], Tensor], tuple[Tensor, ...]]
 Accumulate = Callable[[Tensor, Tensor, Tensor], None]
+Table = Callable[[Tensor, Tensor, float, bool], Tensor]
 
 _MOST_PLANS = 1024
 _MOST_ALIKE = 32  # under one key, where they are tried in turn
@@ -70,11 +73,16 @@ def add_table_gradient(backend: str, x: Tensor, gradient: Tensor, total: Tensor,
     accumulate(*operands)
 
 
+@cache
+def table_kernel(backend: str) -> Table:
+    return import_module(f"{KERNELS[backend]}.tables").table
+
+
 def _checked_kernel(backend: str, tensors: Sequence[Tensor], table: Tensor, turn: Turn) -> ModuleType:
     one_of("backend", backend, KERNELS)
     geometry.check(tensors, table, turn)
     geometry.check_memory(tensors, table)
-    return import_module(KERNELS[backend])
+    return import_module(f"{KERNELS[backend]}.rotation")
 
 
 def _recall(key: tuple[Any, ...], operands: Sequence[Tensor]) -> Any:

@@ -13,7 +13,6 @@ from torch.compiler import is_compiling, is_exporting
 from ropewalk._checks import one_of
 from ropewalk._torch_private import TRACING_TENSORS, transform_active, watched
 from ropewalk.kernels import geometry, gradients, op, plans, reference
-from ropewalk.kernels.cpu import tables
 from ropewalk.kernels.geometry import Turn
 
 _TRACED = (*plans.PLAIN, *TRACING_TENSORS)
@@ -40,6 +39,10 @@ def backend(name: str) -> Iterator[None]:
         yield
     finally:
         _forced.name = previous
+
+
+def backend_for(x: Tensor) -> str:
+    return _forced.name or ("numba" if x.is_cpu else _ON_CUDA if x.is_cuda else "reference")
 
 
 def is_eager(*tensors: Tensor) -> bool:
@@ -77,7 +80,7 @@ def _op_applies(tensors: Sequence[Tensor]) -> bool:
 def rotate(
     tensors: Sequence[Tensor], table: Tensor, turn: Turn, in_place: bool = False, chosen: str | None = None
 ) -> tuple[Tensor, ...]:
-    name = chosen or _forced.name or ("numba" if table.is_cpu else _ON_CUDA if table.is_cuda else "reference")
+    name = chosen or backend_for(table)
     if name != "reference" and not watched():
         plan = plans.find(name, tensors, table, turn, in_place)
         if plan and not (plan.differentiable and torch.is_grad_enabled()):
@@ -103,8 +106,10 @@ def rotate(
 
 def table(positions: Tensor, frequencies: Tensor, amplitude: float, adjacent: bool, dtype: torch.dtype) -> Tensor:
     """As `reference.table`."""
-    if dtype is torch.float32 and positions.is_cpu and _forced.name != "reference" and is_eager(positions, frequencies):
+    name = backend_for(positions)
+    if dtype is torch.float32 and name != "reference" and is_eager(positions, frequencies):
+        kernel = plans.table_kernel(name)
         if torch.is_grad_enabled() and (positions.requires_grad or frequencies.requires_grad):
-            return gradients.EagerTable.apply(positions, frequencies, amplitude, adjacent)
-        return tables.table(positions, frequencies, amplitude, adjacent)
+            return gradients.EagerTable.apply(positions, frequencies, amplitude, adjacent, kernel)
+        return kernel(positions, frequencies, amplitude, adjacent)
     return reference.table(*alike(positions, frequencies), amplitude, adjacent, dtype)

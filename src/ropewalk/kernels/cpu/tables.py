@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ropewalk._torch_private import empty_strided_cpu
+from ropewalk.kernels import geometry
 from ropewalk.kernels.cpu import runtime
 
 _PAIRS_PER_THREAD = 1 << 12
@@ -17,12 +18,10 @@ _pack = struct.Struct("3q3Qd").pack
 def table(positions: Tensor, frequencies: Tensor, amplitude: float, adjacent: bool) -> Tensor:
     """As `reference.table`, in float32."""
     positions, frequencies = positions.contiguous(), frequencies.contiguous()
-    (batch, tokens, axes), (heads, frequency_axes, pairs) = positions.shape, frequencies.shape
-    if axes != frequency_axes or not axes or not (positions.dtype is frequencies.dtype is torch.float64):
-        raise ValueError(f"positions {positions.shape} and frequencies {frequencies.shape} need float64 and equal axes")
-    for each in (positions, frequencies):
-        if not each.is_cpu or each.untyped_storage().nbytes() < 8 * each.storage_offset() + each.nbytes:
-            raise ValueError(f"a tensor on {each.device} holds no values on the CPU; load or move it first")
+    geometry.check_angles(positions, frequencies)
+    if not positions.is_cpu:
+        raise ValueError(f"the numba backend runs on the CPU, not on {positions.device}; let the device choose")
+    (batch, tokens, axes), (heads, _, pairs) = positions.shape, frequencies.shape
     row = 2 * pairs
     out = empty_strided_cpu((batch, tokens, heads, row), (tokens * heads * row, heads * row, row, 1), torch.float32)
     runtime.ask_for_huge_pages(out)

@@ -159,4 +159,21 @@ def table_gradient(
         of_sin = -of_sin
     target = parts + ((split * tokens + token) * TABLE_HEADS + head) * (2 * PAIRS)
     _store_pairs(target, 1, live, of_cos, of_sin, PAIRS, BLOCK, ADJACENT)
+
+
+@_kernel
+def table(
+    positions, frequencies, out, tokens: tl.int64,
+    HEADS: tl.constexpr, AXES: tl.constexpr, AMPLITUDE: tl.constexpr,
+    PAIRS: tl.constexpr, BLOCK: tl.constexpr, ADJACENT: tl.constexpr, ROWS: tl.constexpr,
+):
+    """Fills `out`, `[tokens, heads, 2 * pairs]`, from float64 angles."""
+    _, token, head = _locate(tl.program_id(0), tokens, HEADS, 1, ROWS)
+    pair, inside = _channels(PAIRS, BLOCK)
+    live, angles = token < tokens, tl.zeros((ROWS, BLOCK), tl.float64)
+    for axis in tl.static_range(AXES):
+        rates = tl.load(frequencies + (head * AXES + axis) * PAIRS + pair, inside, 0.0)
+        angles += tl.load(positions + token * AXES + axis, live, 0.0) * rates
+    cos, sin = (tl.cos(angles) * AMPLITUDE).to(tl.float32), (tl.sin(angles) * AMPLITUDE).to(tl.float32)
+    _store_pairs(out + (token * HEADS + head) * (2 * PAIRS), 1, live, cos, sin, PAIRS, BLOCK, ADJACENT)
 # fmt: on
