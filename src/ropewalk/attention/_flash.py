@@ -101,8 +101,8 @@ def _cuda_backward(
         )
         for heads in _group_members(q, k)
     ]
-    dq, dk, dv, _ = zip(*parts, strict=True)
-    return _regroup(list(dq)), sum(dk[1:], dk[0]), sum(dv[1:], dv[0])
+    of_q, of_k, of_v, _ = zip(*parts, strict=True)
+    return _regroup(list(of_q)), sum(of_k[1:], of_k[0]), sum(of_v[1:], of_v[0])
 
 
 def _rows(x: Tensor) -> Tensor:

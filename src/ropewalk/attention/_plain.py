@@ -1,4 +1,4 @@
-"""Attention in ordinary operations, a few queries at a time, for devices without a fused kernel."""
+"""Attention in ordinary operations, a few queries at a time, where no fused kernel applies."""
 
 from collections.abc import Iterator
 
@@ -19,12 +19,14 @@ def softmax(scores: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return weights / total, (top + total.log()).squeeze(dim)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    """Autograd can differentiate this, with respect to `bias` too."""
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float, softcap: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Autograd can differentiate this, with respect to `bias` too. With `causal`, the queries are the last tokens."""
     wide = table_dtype(q.dtype)
     values, outs, lses = v.to(wide), [], []
     with torch.autocast(q.device.type if not q.is_meta else "cpu", enabled=False):
-        for _, scores in _scores(q.to(wide), k.to(wide), bias, causal, scale):
+        for _, scores in _scores(q.to(wide), k.to(wide), bias, causal, scale, softcap):
             weights, lse = softmax(scores, -1)
             outs.append(_times(weights, values).to(q.dtype))
             lses.append(lse)
@@ -70,16 +72,22 @@ def score_gradients(
         yield rows, weights, weights * (_times(dout, v.mT) - (dout * out[:, :, rows]).sum(-1, keepdim=True))
 
 
-def _scores(q: Tensor, k: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Iterator[tuple[slice, Tensor]]:
+def _scores(
+    q: Tensor, k: Tensor, bias: Tensor | None, causal: bool, scale: float, softcap: float | None = None
+) -> Iterator[tuple[slice, Tensor]]:
     batch, heads, queries, _ = q.shape
     step = max(1, _SCORES // (batch * heads * k.shape[2]))
     for start in range(0, queries, step):
         rows = slice(start, start + step)
         scores = _times(q[:, :, rows] * scale, k.mT)
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
         if bias is not None:
             scores = scores + (bias if bias.shape[2] == 1 else bias[:, :, rows])
         if causal:
-            future = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu(start + 1)
+            future = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu(
+                k.shape[2] - queries + start + 1
+            )
             scores = scores.masked_fill(future, -torch.inf)
         yield rows, scores
 

@@ -14,9 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ropewalk.attention._plain import softmax
+from ropewalk.attention import _plain
 from ropewalk.attention.blocks import Part, attend, merge
-from ropewalk.kernels.geometry import table_dtype
 from ropewalk.rotary.derived import Fixed
 from ropewalk.rotary.encoding import Rotary
 from ropewalk.rotary.phases import Phases
@@ -120,19 +119,6 @@ class GroupedAttention:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, softcap: float | None) -> Part:
-    if softcap is None:
+    if softcap is None or not k.shape[2]:
         return attend(q, k, v, causal=causal, scale=scale)
-    # No fused kernel caps its scores.
-    wide, queries, keys = table_dtype(q.dtype), q.shape[2], k.shape[2]
-    k, v = k.to(wide).unsqueeze(2), v.to(wide).unsqueeze(2)
-    outs, lses = [], []
-    for first in range(0, queries, 128):
-        rows = q[:, :, first : first + 128].to(wide).unflatten(1, (k.shape[1], -1))
-        scores = softcap * torch.tanh((rows @ k.mT).to(wide) * (scale / softcap))
-        if causal:
-            future = torch.ones(scores.shape[3:], dtype=torch.bool, device=q.device).triu(keys - queries + first + 1)
-            scores = scores.masked_fill(future, -torch.inf)
-        weights, lse = softmax(scores, -1)
-        outs.append((weights @ v).flatten(1, 2).to(q.dtype))
-        lses.append(lse.flatten(1, 2))
-    return torch.cat(outs, 2), torch.cat(lses, 2)
+    return _plain.forward(q, k, v, None, causal, scale, softcap)  # no fused kernel caps its scores

@@ -34,8 +34,8 @@ def forward(
             span = -(-keys * programs // (_ENOUGH_PROGRAMS * _SHORTEST_SPAN)) * _SHORTEST_SPAN
     elif keys > _UNBOUNDED_KEYS:
         found, reaches = slopes.new_empty(batch, key_heads, _PARTS, 2), q.new_zeros(batch, heads, dtype=torch.int64)
-        numbers = (keys, -(-keys // (_PARTS * 64)) * 64, dim, value_dim, 64)
-        launcher.run(alibi_programs.extremes, (batch, key_heads, _PARTS), q.device, of_k, of_v, found, *numbers)
+        sizes = (keys, -(-keys // (_PARTS * 64)) * 64, dim, value_dim, 64)
+        launcher.run(alibi_programs.extremes, (batch, key_heads, _PARTS), q.device, of_k, of_v, found, *sizes)
     spans = -(-keys // span)
     out = (q if spans == 1 else slopes).new_empty(spans * batch, heads, queries, value_dim)
     lse = slopes.new_empty(spans, batch, heads, queries)
@@ -68,12 +68,12 @@ def backward(
     dslopes, blocks = torch.empty_like(lse) if learn_slopes else None, _blocks(q, v, backward=True)
     given = [_described(x) for x in (q, k, v, grad)]
     shared = (lse, torch.empty_like(lse), reaches, slopes.contiguous(), mask, anchors, scale, queries, keys)
-    shared += (heads, heads // key_heads, causal, dim, value_dim)
+    sizes = (heads, heads // key_heads, causal, dim, value_dim)
     for kernel, programs, own in (
         (alibi_programs.query_gradient, heads * -(-queries // blocks["M"]), (_described(out), _described(dq), dslopes)),
         (alibi_programs.key_gradient, key_heads * -(-keys // blocks["M"]), (_described(dk), _described(dv))),
     ):
-        launcher.run(kernel, (batch * programs,), q.device, *given, *own, *shared, **blocks)
+        launcher.run(kernel, (batch * programs,), q.device, *given, *own, *shared, *sizes, **blocks)
     return dq, dk, dv, torch.zeros_like(slopes) if dslopes is None else dslopes.sum((0, 2))
 
 

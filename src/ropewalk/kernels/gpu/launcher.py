@@ -25,7 +25,7 @@ def run(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: An
     return kernel[grid](*arguments, **options)
 
 
-def bind(kernel: Any, programs: int, numbers: Sequence[int], device: torch.device) -> Callable[..., None]:
+def bind(kernel: Any, programs: int, numbers: Sequence[float], device: torch.device) -> Callable[..., None]:
     """`kernel` as a function of its leading arguments, the tensors, that skips Triton's argument handling."""
     grid = (programs, 1, 1)
     if not isinstance(kernel, JITFunction) or device.type != DEVICE_TYPE:
