@@ -53,13 +53,18 @@ def rotated(rope, x, positions):
     return Definition(rope, positions, x.shape[1]).rotate(x)
 
 
+def rounding(got, backend):
+    truncates = backend == "triton" and got.is_cpu and got.dtype is torch.bfloat16  # the interpreter does
+    return torch.finfo(got.dtype).eps * (1 if truncates else 0.5) if got.element_size() == 2 else 0
+
+
 def assert_exact(got, expected, backend=None):
     """Within float32's error of float64 and, for half precision, one rounding."""
     assert got.shape == expected.shape
-    truncates = backend == "triton" and got.is_cpu and got.dtype is torch.bfloat16  # the interpreter does
-    rounding = torch.finfo(got.dtype).eps * (1 if truncates else 0.5) if got.element_size() == 2 else 0
     atol = 1e-10 if got.dtype is torch.float64 else 2e-6
-    torch.testing.assert_close(got.detach().cpu().double(), expected.cpu().double(), rtol=rounding, atol=atol)
+    torch.testing.assert_close(
+        got.detach().cpu().double(), expected.cpu().double(), rtol=rounding(got, backend), atol=atol
+    )
 
 
 def scattered(shape, dtype, choose):

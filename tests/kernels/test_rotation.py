@@ -9,6 +9,7 @@ import torch
 import ropewalk as rw
 
 from .oracle import DTYPES, PAIRINGS, assert_exact, each_kernel, random_case, rotated, several
+from .stress import KIND, stress
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -29,6 +30,11 @@ def test_any_shape_and_strides(backend, dtype, pairing):
         returned = several(phases.rotate_(*case.tensors, token_dim=case.token_dim))
         assert all(out is x for out, x in zip(returned, case.tensors, strict=True))
         assert all(map(torch.equal, case.bases, before)), f"seed {seed}: in place differs, or wrote outside its view"
+
+
+def test_expanded_and_overlapping_views_at_any_positions(backend):
+    count = 4 if backend == "triton" else 100
+    assert stress(backend, (kind * KIND + seed for kind in range(4) for seed in range(count))) < 2 * count
 
 
 @pytest.mark.parametrize("pairing", PAIRINGS)
