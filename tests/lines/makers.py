@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import torch
 from fontTools.fontBuilder import FontBuilder
@@ -20,6 +21,8 @@ TINY = Config(
     cls=True,
     registers=1,
 )
+EXAMPLE = Path(__file__).parents[2] / "docs/images/line.png"
+EXAMPLE_TEXT = "天地玄黃宇宙洪荒日"
 NAMESPACE = "http://schema.primaresearch.org/PAGE/gts/pagecontent/2019-07-15"
 
 

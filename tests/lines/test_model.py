@@ -8,12 +8,14 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
-from ropewalk.apps.lines import PRESETS, Config, checkpoint
+from ropewalk.apps.lines import PRESETS, Config, checkpoint, decoding
 from ropewalk.apps.lines.config import END
 from ropewalk.apps.lines.decoding import transcribe
+from ropewalk.apps.lines.images import scaled, to_ink
 from ropewalk.apps.lines.model import Model
-from tests.lines.makers import CHARACTERS, TINY, make_model
+from tests.lines.makers import CHARACTERS, EXAMPLE, EXAMPLE_TEXT, TINY, make_model
 from tests.lines.qwen3 import as_qwen3
 
 
@@ -41,7 +43,7 @@ def test_the_decoder_is_qwen3_at_anandasky_positions(positions):
 @torch.no_grad()
 def test_the_encoder_is_a_vit_over_ten_pixel_patches_with_axial_rope():
     model, ink = make_model(replace(TINY, stem=(), merge=1)), torch.randn(1, 30, 40)
-    got, block = model.see(ink), model.double().encoder[0]
+    got, block = model.see(ink)[0], model.double().encoder[0]
     patches = ink.double().view(3, 10, 4, 10).transpose(1, 2).reshape(12, 100)
     x = torch.cat((model.extra_tokens[0], patches @ model.stem.project.weight.flatten(1).T + model.stem.project.bias))
     places = torch.tensor([(0, 0), (0, 1), *((row, column) for row in (1, 2, 3) for column in (1, 2, 3, 4))])
@@ -60,14 +62,19 @@ def test_the_encoder_is_a_vit_over_ten_pixel_patches_with_axial_rope():
 
 
 @pytest.mark.parametrize("positions", ["mrope", "1d"])
+@pytest.mark.parametrize(("tokens_in_a_pass", "pixels"), [(1, 10**6), (20, 20_000), (100, 1)])
 @torch.no_grad()
-def test_a_cached_batch_of_mixed_heights_reads_as_each_line_alone_without_a_cache(positions):
+def test_a_cached_batch_of_mixed_heights_reads_as_each_line_alone_without_a_cache(
+    positions, tokens_in_a_pass, pixels, monkeypatch
+):
+    monkeypatch.setattr(decoding, "_TOKENS_IN_A_PASS", tokens_in_a_pass)
+    monkeypatch.setattr(decoding, "_PIXELS_AT_ONCE", pixels)
     model = make_model(replace(TINY, positions=positions))
     inks = [torch.randn(height, 40) * 9 for height in (10, 90, 90, 40, 200, 20, 130, 40)]
     readings = transcribe(model, inks)
     for ink, reading in zip(inks, readings, strict=True):
         tokens = [CHARACTERS.index(each) + 1 for each in reading.text]
-        states = model.write(model.see(ink[None]), torch.tensor([[END, *tokens]]), unwatched)
+        states = model.write(*model.see(ink[None]), torch.tensor([[END, *tokens]]), unwatched)
         choices = model.logits(states)[0].log_softmax(-1)
         assert choices.argmax(-1).tolist()[:-1] == tokens
         assert choices[-1].argmax() == END or len(tokens) == 2 + 7 * len(ink) // 40
@@ -75,6 +82,13 @@ def test_a_cached_batch_of_mixed_heights_reads_as_each_line_alone_without_a_cach
             choices[range(len(choices)), [*tokens, END]].mean().exp().item(), rel=1e-3
         )
     assert len({len(each.text) for each in readings}) > 3
+
+
+def test_right_guesses_save_passes():
+    model, passes = checkpoint.load(), []
+    model.decoder[0].register_forward_hook(lambda *_: passes.append(1))
+    assert transcribe(model, [to_ink(scaled(Image.open(EXAMPLE), 40))])[0].text == EXAMPLE_TEXT
+    assert len(passes) < len(EXAMPLE_TEXT)
 
 
 def test_the_large_preset_has_about_626_million_parameters():

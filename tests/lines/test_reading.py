@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 from random import Random
 
 import lxml.html
@@ -14,10 +13,7 @@ from PIL import Image, ImageOps
 from ropewalk.apps import lines
 from ropewalk.apps.lines import Line, Reading, Score, checkpoint, reader
 from ropewalk.apps.lines.report import html
-from tests.lines.makers import rows
-
-EXAMPLE = Path(__file__).parents[2] / "docs/images/line.png"
-EXAMPLE_TEXT = "天地玄黃宇宙洪荒日"
+from tests.lines.makers import EXAMPLE, EXAMPLE_TEXT, rows
 
 
 def test_read_keeps_the_order_given_and_goes_on_past_bad_images(command, collection, model_folder, tmp_path):

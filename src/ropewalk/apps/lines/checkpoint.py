@@ -40,8 +40,8 @@ def load(source: Source | None = None) -> Model:
         raise ValueError(f"{path} has format version {config.get('version')!r}, and not {VERSION}; upgrade ropewalk")
     characters = config.get("characters")
     try:
-        if not isinstance(characters, str) or len(set(characters)) < len(characters):
-            raise ValueError("its characters must be one string, without repeats")
+        if not isinstance(characters, str) or not 0 < len(set(characters)) == len(characters):
+            raise ValueError("its characters must be one string, not empty and without repeats")
         sizes = Config.from_dict(config.get("sizes"))
         with torch.device("meta"):  # so that no memory is taken for sizes that the weights do not bear out
             model = Model(sizes, characters)
@@ -55,7 +55,11 @@ def load(source: Source | None = None) -> Model:
     for name in sorted(wanted.keys() | weights.keys()):
         if name not in wanted or name not in weights or weights[name].shape != wanted[name].shape:
             raise ValueError(f"{path} does not go with its {CONFIG}: they differ in {name}")
+        like = wanted[name]  # by hand, as the model's `to_empty` imports SymPy, which takes half a second
+        weights[name] = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype).copy_(weights[name])
         if not weights[name].isfinite().all():
             raise ValueError(f"{path} is damaged: {name} holds values that are not finite")
-    model.to_empty(device="cpu").load_state_dict(weights)
+    model.load_state_dict(weights, assign=True)
+    for rotary in (model.axial, model.mrope):
+        rotary.to_empty(device="cpu")
     return model.eval()

@@ -1,17 +1,20 @@
-"""Writes a batch of lines, a character at a time, from a key-value cache."""
+"""Writes a batch of lines greedily from a key-value cache, checking guesses of the next characters on the way."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from ropewalk.apps.lines.config import END, LONGEST_TEXT
-from ropewalk.apps.lines.model import Model, attention
+from ropewalk.apps.lines.model import Model, attention, packed
 
-_PIXELS_AT_ONCE = 200_000  # keeps the stem's activations in the processor's cache
+_PIXELS_AT_ONCE = 200_000  # keeps the encoder's activations in the processor's cache
 _MOST_PER_WIDTH = 7  # characters in a length of one width: two columns of the smallest notes
+_TOKENS_IN_A_PASS = 48  # up to here, a pass costs mostly its overhead, so few lines fill it with guesses
+_MOST_AHEAD = 8  # tokens of one line in a pass
 
 
 @dataclass(frozen=True)
@@ -22,82 +25,116 @@ class Reading:
     confidence: float
 
 
-def _most_characters(height: int, width: int) -> int:
-    return min(LONGEST_TEXT, 2 + _MOST_PER_WIDTH * height // width)
+@dataclass
+class _Draft:
+    """A line being written. `tokens` open with END, and the cache holds the patches and all of them but the last."""
+
+    patches: int
+    first_position: int
+    limit: int
+    tokens: list[int] = field(default_factory=lambda: [END])
+    guesses: list[int] = field(default_factory=list)
+    log_probability: float = 0.0
+
+    def inputs(self, count: int) -> list[int]:
+        """Where there is no guess, any character will do: the decoder mostly finds its place after a wrong one."""
+        return [self.tokens[-1], *self.guesses, *[END + 1] * count][:count]
+
+    def advance(self, inputs: list[int], choices: list[int], scores: list[float], end_scores: list[float]) -> bool:
+        """Keep the choices that followed right inputs, and the others as guesses. Returns whether the line goes on."""
+        for number, given in enumerate(inputs):
+            if given != self.tokens[-1]:
+                break
+            is_full = len(self.tokens) > self.limit
+            self.tokens.append(END if is_full else choices[number])
+            self.log_probability += (end_scores if is_full else scores)[number]
+            if self.tokens[-1] == END:
+                return False
+            self.guesses = choices[number + 1 :]
+        return True
+
+
+def _most_characters(model: Model, height: int) -> int:
+    return min(LONGEST_TEXT, 2 + _MOST_PER_WIDTH * height // model.config.line_width)
+
+
+def _cache_shape(model: Model, lines: int, height: int) -> tuple[int, ...]:
+    sizes, slots = model.config.decoder, math.prod(model.grid(height)) + _most_characters(model, height) + _MOST_AHEAD
+    return sizes.layers, 2, lines, sizes.key_heads, slots, sizes.head_dim
 
 
 def cache_bytes(model: Model, height: int) -> int:
     """What each line takes in a batch whose longest line has this height."""
-    (rows, cols), sizes = model.grid(height), model.config.decoder
-    slots = rows * cols + 1 + _most_characters(height, model.config.line_width)
-    return slots * sizes.layers * 2 * sizes.key_heads * sizes.head_dim * 4
+    return math.prod(_cache_shape(model, 1, height)) * torch.float32.itemsize
 
 
-class _Cache:
-    """Each line's patches end at slot `used`, so that all lines write their next character to one slot."""
+def _runs(inks: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """The lines for each pass of the encoder, with neighbours of one height stacked."""
+    step = max(1, _PIXELS_AT_ONCE // max(map(Tensor.numel, inks)))
+    for start in range(0, len(inks), step):
+        yield [torch.stack(list(alike)) for _, alike in groupby(inks[start : start + step], len)]
 
-    def __init__(self, model: Model, lines: int, used: int, room: int) -> None:
-        sizes, device = model.config.decoder, model.embedding.device
-        self.slots = torch.empty(sizes.layers, 2, lines, sizes.key_heads, used + room, sizes.head_dim, device=device)
-        self.seen = torch.ones(lines, 1, 1, used + room, dtype=torch.bool, device=device)
-        self.used, self.filling = used, slice(0)
 
-    def fill(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> None:
-        start = self.used - k.shape[2]
-        self.slots[layer, :, self.filling, :, start : self.used] = torch.stack((k, v))
-        self.slots[layer, :, self.filling, :, :start] = 0  # hidden, but a stray NaN would still spread
-        self.seen[self.filling, ..., :start] = False
+def _fill(model: Model, stacks: list[Tensor], cache: Tensor) -> list[_Draft]:
+    """Put the patches of these lines in the first rows of `cache`."""
+    prefixes, drafts, positions = model.see(*(stack.to(cache.device) for stack in stacks)), [], []
+    for lines, height, _ in (stack.shape for stack in stacks):
+        places = model.positions(height, 1)
+        drafts += [_Draft(len(places) - 1, int(places[-1, 0]), _most_characters(model, height)) for _ in range(lines)]
+        positions.append(places[:-1].repeat(lines, 1))
+    places = torch.cat([torch.arange(each.patches) for each in drafts]).to(cache.device)
+    rows = torch.repeat_interleave(torch.tensor([each.patches for each in drafts])).to(cache.device)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values = self.slots[layer, ..., : self.used, :]
-        keys[:, :, -1:], values[:, :, -1:] = k, v
-        # The queries of a group stand in as tokens, so that their keys are read once.
-        grouped = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
-        return attention(grouped, keys, values, self.seen[..., : self.used]).reshape(q.shape)
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        for store, new in zip(cache[layer], (k, v), strict=True):
+            store[rows, :, places] = new[0].transpose(0, 1)
+        # Nothing reads the patches' last states.
+        return packed(prefixes, q, k, v, is_causal=True) if layer < len(cache) - 1 else q[:, :, :0]
 
-    def keep(self, going: Tensor) -> Tensor:
-        """Drop the other lines by moving the last ones into their places. Returns the old places of those left."""
-        order = torch.arange(count := int(going.sum()), device=going.device)
-        gaps, last = (~going[:count]).nonzero()[:, 0], going[count:].nonzero()[:, 0] + count
-        order[gaps] = last
-        self.slots[:, :, gaps, :, : self.used], self.seen[gaps] = (
-            self.slots[:, :, last, :, : self.used],
-            self.seen[last],
-        )
-        self.slots, self.seen = self.slots[:, :, :count], self.seen[:count]
-        return order
+    model.decode(torch.cat([each.flatten(0, 1) for each in prefixes])[None], torch.cat(positions), attend)
+    return drafts
+
+
+def _choices(model: Model, drafts: list[_Draft], inputs: list[list[int]], cache: Tensor) -> Tensor:
+    """One pass: the log probabilities after each of `inputs`. A wrong guess's keys lie where the next pass writes."""
+    device, count, sizes = cache.device, len(inputs[0]), model.config.decoder
+    starts = [(each.patches + len(each.tokens) - 1, each.first_position + len(each.tokens) - 1) for each in drafts]
+    slots, positions = (torch.tensor(starts, device=device)[..., None] + torch.arange(count, device=device)).unbind(1)
+    used = max(starts)[0] + count
+    # The queries of a group stand in as tokens, so that their keys are read once.
+    last_seen = slots.repeat(1, sizes.heads // sizes.key_heads)[:, None, :, None]
+    mask = torch.where(torch.arange(used, device=device) <= last_seen, 0.0, -math.inf)
+    index = slots[:, None, :, None].expand(-1, sizes.key_heads, -1, sizes.head_dim)
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys, values = cache[layer, :, : len(drafts), :, :used].unbind()
+        grouped = q.reshape(len(q), sizes.key_heads, -1, sizes.head_dim)
+        return attention(grouped, keys.scatter_(2, index, k), values.scatter_(2, index, v), mask).reshape(q.shape)
+
+    x = model.embed(torch.tensor(inputs, device=device))
+    return model.logits(model.decode(x, positions[..., None].expand(-1, -1, 3), attend)).log_softmax(-1)
 
 
 @torch.inference_mode()
 def transcribe(model: Model, inks: Sequence[Tensor]) -> list[Reading]:
-    """Greedy readings. Neighbours of one height share a pass of the encoder, and no line is padded for another."""
-    device, longest = model.embedding.device, max(map(len, inks))
-    limits = torch.tensor([_most_characters(*ink.shape) for ink in inks])
-    rows, cols = model.grid(longest)
-    cache = _Cache(model, len(inks), rows * cols + 1, int(limits.max()))
-    first_states, starts = [], []
-    for height, alike in groupby(inks, len):
-        for batch in torch.stack(list(alike)).to(device).split(max(1, _PIXELS_AT_ONCE // (height * inks[0].shape[1]))):
-            cache.filling = slice(cache.filling.stop, cache.filling.stop + len(batch))
-            opening = torch.full((len(batch), 1), END, device=device)
-            first_states.append(model.write(model.see(batch), opening, cache.fill))
-            starts.append(model.positions(height, 1)[-1:].expand(len(batch), 1, 3))
-    states, positions, limits = torch.cat(first_states), torch.cat(starts), limits.to(device)
-
-    written = torch.full((len(inks), int(limits.max()) + 1), END, device=device)
-    scores = torch.zeros(len(inks), device=device)
-    lines = torch.arange(len(inks), device=device)
-    for step in range(written.shape[1]):
-        choices = model.logits(states[:, 0]).log_softmax(-1)
-        tokens = choices.argmax(-1).masked_fill(limits[lines] == step, END)
-        written[lines, step] = tokens
-        scores[lines] += choices.gather(1, tokens[:, None])[:, 0]
-        if not (left := int((going := tokens != END).sum())):
-            break
-        if left < len(lines):
-            order = cache.keep(going)
-            lines, tokens, positions = lines[order], tokens[order], positions[order]
-        cache.used, positions = cache.used + 1, positions + 1
-        states = model.decode(model.embed(tokens[:, None]), positions, cache.attend)
-    confidences = (scores / ((written != END).sum(1) + 1)).exp().tolist()
-    return [Reading(model.spell(row), sure) for row, sure in zip(written.tolist(), confidences, strict=True)]
+    """Greedy readings. No line is padded for another, and guesses change only the number of passes."""
+    # Zeros, as a stray NaN would spread from a hidden slot.
+    cache = model.embedding.new_zeros(_cache_shape(model, len(inks), max(map(len, inks))))
+    drafts: list[_Draft] = []
+    for stacks in _runs(inks):
+        drafts += _fill(model, stacks, cache[:, :, len(drafts) :])
+    going = drafts.copy()
+    while going:
+        count = min(_MOST_AHEAD, max(1, _TOKENS_IN_A_PASS // len(going)))
+        inputs = [each.inputs(count) for each in going]
+        choices = _choices(model, going, inputs, cache)
+        scores, best = choices.max(-1)
+        goes_on = list(map(_Draft.advance, going, inputs, best.tolist(), scores.tolist(), choices[..., END].tolist()))
+        for row in reversed(range(len(going))):
+            if not goes_on[row]:  # the last line moves into its place
+                going[row] = going[-1]
+                going.pop()
+                if row < len(going):
+                    used = going[row].patches + len(going[row].tokens)
+                    cache[:, :, row, :, :used] = cache[:, :, len(going), :, :used]
+    return [Reading(model.spell(each.tokens), math.exp(each.log_probability / len(each.tokens[1:]))) for each in drafts]

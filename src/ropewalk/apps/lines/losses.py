@@ -22,7 +22,7 @@ class Batch(NamedTuple):
 def summed_losses(model: Model, batch: Batch, *, stem_only: bool = False) -> Tensor:
     """Sums over the characters, `[3]`: for writing them, for naming them from their patches, for looking there."""
     ink, tokens, places = batch
-    prefix, placed, wanted = model.see(ink, stem_only=stem_only), places[..., 2] > 0, tokens != IGNORED
+    (prefix,), placed, wanted = model.see(ink, stem_only=stem_only), places[..., 2] > 0, tokens != IGNORED
     where = _patch_weights(places, *model.grid(ink.shape[1]), ink.shape[1] / ink.shape[2])
     named = F.rms_norm((where @ prefix)[placed], prefix.shape[-1:])
     naming = F.cross_entropy(model.logits(named), tokens[placed], reduction="sum")

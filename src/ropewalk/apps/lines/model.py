@@ -15,6 +15,24 @@ attention = partial(F.scaled_dot_product_attention, enable_gqa=True)
 LayerAttend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
+def _normal(*shape: int, std: float = 1.0) -> nn.Parameter:
+    weight = torch.empty(shape)
+    # On the meta device, `normal_` would import torch's compiler, which takes over a second.
+    return nn.Parameter(weight if weight.is_meta else weight.normal_(std=std))
+
+
+def _unpacked(batches: list[Tensor], tokens: Tensor) -> list[Tensor]:
+    parts = tokens.split([each.shape[0] * each.shape[1] for each in batches])
+    return [part.unflatten(0, each.shape[:2]) for part, each in zip(parts, batches, strict=True)]
+
+
+def packed(batches: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool = False) -> Tensor:
+    """Attention within each line, where the tokens of `batches` stand in one row so as to share the other layers."""
+    parts = zip(*(_unpacked(batches, each[0].transpose(0, 1)) for each in (q, k, v)), strict=True)
+    mixed = [attention(*(each.transpose(1, 2) for each in part), is_causal=is_causal) for part in parts]
+    return torch.cat([each.transpose(1, 2).flatten(0, 1) for each in mixed]).transpose(0, 1)[None]
+
+
 class Model(nn.Module):
     """Token n stands for `characters[n - 1]`."""
 
@@ -23,12 +41,12 @@ class Model(nn.Module):
         self.config, self.characters = config, characters
         encoder, decoder = config.encoder, config.decoder
         self.stem = Stem(config)
-        self.extra_tokens = nn.Parameter(torch.randn(1, config.cls + config.registers, encoder.width))
+        self.extra_tokens = _normal(1, config.cls + config.registers, encoder.width)
         self.encoder = nn.ModuleList(Block(encoder) for _ in range(encoder.layers))
         self.encoder_norm = norm(encoder.width)
         self.connector = nn.Linear(encoder.width, decoder.width, bias=False)
         nn.init.orthogonal_(self.connector.weight)
-        self.embedding = nn.Parameter(torch.randn(len(characters) + 1, decoder.width) * decoder.width**-0.5)
+        self.embedding = _normal(len(characters) + 1, decoder.width, std=decoder.width**-0.5)
         # Or the residual stream would carry each character straight to the tied head, which would repeat it.
         self.inlet = nn.Linear(decoder.width, decoder.width, bias=False)
         self.decoder = nn.ModuleList(Block(decoder) for _ in range(decoder.layers))
@@ -41,14 +59,17 @@ class Model(nn.Module):
         """The rows and columns of tokens for a line of this height."""
         return height // PATCH, self.config.columns // self.config.merge
 
-    def see(self, ink: Tensor, *, stem_only: bool = False) -> Tensor:
-        """The decoder's prefix, `[batch, rows * cols, width]`, for lines of one height."""
-        x = torch.cat((self.extra_tokens.expand(len(ink), -1, -1), self.stem(ink)), 1)
-        places = rw.grid(*self.grid(ink.shape[1]), cls=self.config.cls, registers=self.config.registers)
-        phases = self.axial.phases(places.to(ink.device))
+    def see(self, *inks: Tensor, stem_only: bool = False) -> list[Tensor]:
+        """The decoder's prefix, `[batch, rows * cols, width]`, for each batch of lines of one height."""
+        batches = [torch.cat((self.extra_tokens.expand(len(ink), -1, -1), self.stem(ink)), 1) for ink in inks]
+        grid = partial(rw.grid, cls=self.config.cls, registers=self.config.registers)
+        places = torch.cat([grid(*self.grid(ink.shape[1])).repeat(len(ink), 1) for ink in inks])
+        x = torch.cat([each.flatten(0, 1) for each in batches])[None]
+        phases = self.axial.phases(places.to(x.device))
         for block in () if stem_only else self.encoder:
-            x = block(x, phases, attention)
-        return self.connector(self.encoder_norm(x[:, self.extra_tokens.shape[1] :])).float()
+            x = block(x, phases, partial(packed, batches))
+        prefixes = _unpacked(batches, self.connector(self.encoder_norm(x[0])).float())
+        return [each[:, self.extra_tokens.shape[1] :] for each in prefixes]
 
     def positions(self, height: int, tokens: int) -> Tensor:
         """`[patches + tokens, 3]`, for a line and the tokens written after it."""

@@ -39,17 +39,19 @@ class Reader:
         """Each line with its reading, in order. One that cannot be read is told to `on_error` and left out."""
         pending = loaded(lines, self.model.config.line_width, on_error)
         while window := list(islice(pending, _WINDOW)):
-            yield from zip([line for line, _ in window], self._read([image for _, image in window]), strict=True)
+            yield from read_loaded(self.model, window)
 
-    def _read(self, images: Sequence[Image.Image]) -> list[Reading]:
-        inks, readings = [to_ink(image) for image in images], dict[int, Reading]()
-        order = sorted(range(len(inks)), key=lambda number: -len(inks[number]))
-        room = _CPU_CACHE if self.model.embedding.is_cpu else _ACCELERATOR_CACHE
-        while order:
-            count = max(1, room // cache_bytes(self.model, len(inks[order[0]])))
-            batch, order = order[:count], order[count:]
-            readings.update(zip(batch, transcribe(self.model, [inks[number] for number in batch]), strict=True))
-        return [readings[number] for number in range(len(inks))]
+
+def read_loaded(model: Model, lines: Sequence[tuple[Line, Image.Image]]) -> list[tuple[Line, Reading]]:
+    """The readings of lines whose images are already at the model's width."""
+    images, readings = [image for _, image in lines], dict[int, Reading]()
+    order = sorted(range(len(images)), key=lambda number: -images[number].height)
+    room = _CPU_CACHE if model.embedding.is_cpu else _ACCELERATOR_CACHE
+    while order:
+        count = max(1, room // cache_bytes(model, images[order[0]].height))
+        batch, order = order[:count], order[count:]
+        readings.update(zip(batch, transcribe(model, [to_ink(images[number]) for number in batch]), strict=True))
+    return [(line, readings[number]) for number, (line, _) in enumerate(lines)]
 
 
 def load(model: Source | None = None, *, device: str | torch.device | None = None) -> Reader:
