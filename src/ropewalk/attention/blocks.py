@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import pad
+from torch.nn.functional import logsigmoid, pad
 
 from ropewalk._checks import positive
 from ropewalk.attention import _flash, _plain
@@ -70,11 +70,12 @@ def merge(*parts: Part) -> Part:
                 f"parts[{index}] has shapes {tuple(part[0].shape)} and {tuple(part[1].shape)}; every part needs"
                 f" {tuple(parts[0][0].shape)} and {tuple(parts[0][0].shape[:-1])}, for the same queries"
             )
-    weights, lse = _plain.softmax(torch.stack([lse for _, lse in parts]), 0)
-    weights = weights.unsqueeze(-1)
-    total = parts[0][0] * weights[0]
-    for index in range(1, len(parts)):
-        total = torch.addcmul(total, parts[index][0], weights[index])
+    total, lse = parts[0]
+    for out, other in parts[1:]:
+        lead = (lse - other).nan_to_num(0)  # two empty parts tie
+        share = lead.unsqueeze(-1)
+        total = torch.addcmul(total * share.sigmoid(), out, share.neg().sigmoid())
+        lse = torch.maximum(lse, other) - logsigmoid(lead.abs())  # logaddexp, whose gradient would be NaN at such a tie
     return total.to(parts[0][0].dtype), lse
 
 

@@ -39,7 +39,8 @@ class Layout:
         counting = (self.next_position[..., None] + steps).to(self.positions.dtype)
         if scheme.axes == 1:
             return counting
-        return torch.stack([counting * (axis < scheme.text_axes) for axis in range(scheme.axes)], -1)
+        still = [torch.zeros_like(counting) for _ in range(scheme.axes - scheme.text_axes)]
+        return torch.stack([counting] * scheme.text_axes + still, -1)
 
     def to(self, device: torch.device | str) -> "Layout":
         """The layout on `device`. Where that has no float64, real coordinates become float32."""
@@ -76,6 +77,11 @@ def packed_layout(sequences: Any, *, scheme: str = "text") -> Layout:
     sequences = sequences.tolist() if hasattr(sequences, "tolist") else sequences
     if not isinstance(sequences, Iterable):
         raise TypeError(f"sequences={sequences!r} must be a list, of lengths or of lists of segments")
+    sequences = list(sequences)
+    if rules.axes == 1 and all(type(each) is int and each >= 0 for each in sequences):
+        edges = [0, *accumulate(sequences)]
+        counting = np.arange(edges[-1]) - np.array(edges[:-1], np.int64).repeat(sequences)
+        return from_arrays(rules, counting[:, None], sequences, edges).to(torch.get_default_device())
     prompts = [_pieces(rules, sequence) for sequence in sequences]
     edges = [0, *accumulate(sum(count_tokens(rules, piece) for piece in prompt) for prompt in prompts)]
     positions: np.ndarray = np.zeros((edges[-1], rules.axes), rules.dtype)

@@ -1,6 +1,7 @@
 """The rules by which each scheme places text, images and video on the axes."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -90,12 +91,17 @@ def place(scheme: Scheme, pieces: Iterable[Piece], out: np.ndarray) -> int:
             position += piece
         elif scheme.name == "falcon":
             rows[:, 0] = position
-            with torch.device("cpu"):
-                rows[scheme.prefix : -scheme.suffix, 1:] = grid(piece.rows, piece.cols, normalized=True).numpy()
+            rows[scheme.prefix : -scheme.suffix, 1:] = _coordinates(piece.rows, piece.cols)
             position += 1
         else:
             position = _place_patches(scheme, piece, rows, position)
     return position
+
+
+@lru_cache(maxsize=1)  # a video's frames share theirs
+def _coordinates(rows: int, cols: int) -> np.ndarray:
+    with torch.device("cpu"):
+        return grid(rows, cols, normalized=True).numpy()
 
 
 def _place_patches(scheme: Scheme, piece: Visual, out: np.ndarray, position: int) -> int:

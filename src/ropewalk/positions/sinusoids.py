@@ -1,13 +1,18 @@
 """The additive table of the original transformer."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ropewalk._checks import whole
+from ropewalk._checks import one_of, positive, whole
+from ropewalk._torch_private import watched
 from ropewalk.kernels.reference import join_pairs
+from ropewalk.rotary.encoding import PAIRINGS, as_tensor
 from ropewalk.rotary.schemes import rope
+
+_remembered_rope = lru_cache(maxsize=16)(rope)  # building one takes longer than a short table
 
 
 def sinusoidal(
@@ -22,5 +27,7 @@ def sinusoidal(
     """
     if whole("dim", dim, 2) % 2:
         raise ValueError(f"dim={dim} is odd; each sine has a cosine, so use an even number")
-    cos, sin = rope(dim, theta=theta, pairing=pairing).phases(positions, dtype=dtype).cos_sin()
-    return join_pairs(sin, cos, pairing == "adjacent").view(*torch.as_tensor(positions).shape, dim).to(dtype)
+    positions, encoding = as_tensor("positions", positions, None), rope if watched() else _remembered_rope
+    adjacent = one_of("pairing", pairing, PAIRINGS) == "adjacent"
+    cos, sin = encoding(dim, theta=positive("theta", theta)).phases(positions, dtype=dtype).cos_sin()
+    return join_pairs(sin, cos, adjacent).view(*positions.shape, dim).to(dtype)

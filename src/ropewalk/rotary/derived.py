@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from ropewalk._checks import whole
 from ropewalk.kernels import routing
@@ -147,6 +148,4 @@ class Concat(Rotary):
 
     def _join(self, first: Tensor, second: Tensor) -> Tensor:
         first, second = routing.alike(first, second)
-        first = torch.cat((first, first.new_zeros(len(first), self.b.axes, self.a.pairs)), 1)
-        second = torch.cat((second.new_zeros(len(second), self.a.axes, self.b.pairs), second), 1)
-        return torch.cat((first.expand(self.heads, -1, -1), second.expand(self.heads, -1, -1)), 2)
+        return pad(first, (0, self.b.pairs, 0, self.b.axes)) + pad(second, (self.a.pairs, 0, self.a.axes, 0))
