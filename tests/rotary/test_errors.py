@@ -85,3 +85,19 @@ TYPES = {
 def test_the_error_names_the_argument(message):
     with pytest.raises(ValueError if message in VALUES else TypeError, match=re.escape(message)):
         (VALUES | TYPES)[message]()
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: rw.grid(2, 2, normalized="false"), TypeError, "normalized='false'"),
+        (lambda: rw.golden_gate(8, heads=2, learnable="no"), TypeError, "learnable='no'"),
+        (lambda: rw.rope(2**40), ValueError, "at most 65,536"),
+        (lambda: rw.alibi_slopes(2**40), ValueError, "at most 65,536"),
+        (lambda: rw.Linear(1e-320), ValueError, "factor=1e-320 must be between"),
+        (lambda: rw.rope(8, theta=2**2000), ValueError, "between 1e-30 and 1e30"),
+    ],
+)
+def test_what_would_be_misread_overflow_or_exhaust_memory_is_refused(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

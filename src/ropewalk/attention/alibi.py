@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
-from ropewalk._checks import positive, whole
+from ropewalk._checks import MOST_HEADS, flag, positive, whole
 from ropewalk._torch_private import watched
 from ropewalk.attention import _shards, _tiles
 from ropewalk.attention._windowed import Windowed, on_triton
@@ -39,7 +39,8 @@ def alibi_slopes(
     >>> 1 / alibi_slopes(8, rank=1, world_size=2)
     tensor([ 32.,  64., 128., 256.])
     """
-    heads, world_size, rank = whole("heads", heads), whole("world_size", world_size), whole("rank", rank, 0)
+    heads = whole("heads", heads, 1, MOST_HEADS)
+    world_size, rank = whole("world_size", world_size), whole("rank", rank, 0)
     if rank >= world_size:
         raise ValueError(f"rank={rank} must be below world_size={world_size}")
     if heads % world_size:
@@ -75,9 +76,7 @@ def alibi_attention(
               [0.2689, 0.7311]]]])
     """
     q, k, v, scale = checked(q, k, v, scale)
-    if not isinstance(causal, bool):
-        raise TypeError(f"causal={causal!r} must be True or False")
-    heads = q.shape[1]
+    heads, causal = q.shape[1], flag("causal", causal)
     if slopes is not None:
         slopes = _checked_slopes(slopes, heads)
     if key_mask is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import logsigmoid, pad
 
-from ropewalk._checks import positive
+from ropewalk._checks import flag, positive
 from ropewalk.attention import _flash, _plain
 from ropewalk.kernels.geometry import DTYPES, table_dtype
 
@@ -30,7 +30,7 @@ def attend(
     tensor([[[1., 2., 3.]]])
     """
     q, k, v, scale = checked(q, k, v, scale)
-    queries, keys = q.shape[2], k.shape[2]
+    queries, keys, causal = q.shape[2], k.shape[2], flag("causal", causal)
     bias = None if mask is None else _bias(mask, q, keys)
     if not q.numel() or not keys:
         return nothing(q, k, v)

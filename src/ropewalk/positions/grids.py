@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ropewalk._checks import whole
+from ropewalk._checks import flag, whole
 
 
 def grid(rows: int, cols: int, *, cls: bool = False, registers: int = 0, normalized: bool = False) -> Tensor:
@@ -18,8 +18,8 @@ def grid(rows: int, cols: int, *, cls: bool = False, registers: int = 0, normali
     for name, size in (("rows", rows), ("cols", cols)):
         if not isinstance(size, torch.SymInt):  # which an exported model's sizes are
             whole(name, size)
-    extra = bool(cls) + whole("registers", registers, 0)
-    if normalized:
+    extra = flag("cls", cls) + whole("registers", registers, 0)
+    if flag("normalized", normalized):
         down, across = _centred(rows, cols), _centred(cols, rows)
         first = torch.zeros(extra, 2, dtype=torch.float64)
     else:

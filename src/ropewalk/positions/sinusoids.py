@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ropewalk._checks import one_of, positive, whole
+from ropewalk._checks import MOST_CHANNELS, one_of, positive, whole
 from ropewalk._torch_private import watched
 from ropewalk.kernels.reference import join_pairs
 from ropewalk.rotary.encoding import PAIRINGS, as_tensor
@@ -25,7 +25,7 @@ def sinusoidal(
     >>> sinusoidal([1], 4)
     tensor([[0.8415, 0.5403, 0.0100, 0.9999]])
     """
-    if whole("dim", dim, 2) % 2:
+    if whole("dim", dim, 2, MOST_CHANNELS) % 2:
         raise ValueError(f"dim={dim} is odd; each sine has a cosine, so use an even number")
     positions, encoding = as_tensor("positions", positions, None), rope if watched() else _remembered_rope
     adjacent = one_of("pairing", pairing, PAIRINGS) == "adjacent"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ropewalk._checks import one_of, positive, whole
+from ropewalk._checks import flag, one_of, positive, whole
 from ropewalk.kernels import routing
 from ropewalk.kernels.geometry import DTYPES, Turn, table_dtype, token_and_head_dims
 from ropewalk.kernels.reference import join_pairs
@@ -53,7 +53,7 @@ class Rotary(nn.Module):
         frequencies = _as_frequencies(frequencies)
         self._describe(frequencies.shape, head_dim, pairing, amplitude, rotary_offset)
         self._initial = None if frequencies.is_meta else frequencies.cpu().clone()
-        if learnable:
+        if flag("learnable", learnable):
             self.frequencies = nn.Parameter(frequencies)
         else:
             self.register_buffer("frequencies", frequencies)

@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ropewalk._checks import positive, whole
+from ropewalk._checks import flag, positive, whole
 
 
 def geometric(theta: float | Tensor, pairs: int) -> Tensor:
@@ -105,8 +105,7 @@ class YaRN(Scaling):
         super().__post_init__()
         if self.beta_fast < self.beta_slow:
             raise ValueError(f"beta_fast={self.beta_fast} is below beta_slow={self.beta_slow}; swap them")
-        if not isinstance(self.truncate, bool):
-            raise TypeError(f"truncate={self.truncate!r} must be True or False")
+        flag("truncate", self.truncate)
         for name in ("mscale", "mscale_all_dim"):
             if getattr(self, name) != 0:
                 positive(name, getattr(self, name))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ropewalk._checks import one_of, positive, whole
+from ropewalk._checks import MOST_CHANNELS, MOST_HEADS, flag, one_of, positive, whole
 from ropewalk.rotary.derived import Concat, Fixed, Geometric
 from ropewalk.rotary.encoding import Rotary
 from ropewalk.rotary.scalings import Scaling, geometric
@@ -85,7 +85,7 @@ def golden_gate(
     >>> golden_gate(64, heads=12).frequencies.shape
     torch.Size([12, 32, 2])
     """
-    pairs, heads = _pairs(head_dim, None), whole("heads", heads)
+    pairs, heads = _pairs(head_dim, None), whole("heads", heads, 1, MOST_HEADS)
     low, high = positive("min_freq", min_freq), positive("max_freq", max_freq)
     if low > high:
         raise ValueError(f"min_freq={min_freq} is above max_freq={max_freq}; swap them")
@@ -95,7 +95,7 @@ def golden_gate(
     rising = low * (high / low) ** torch.linspace(0, 1, pairs - zeros, dtype=torch.float64, device="cpu")
     magnitudes = torch.nn.functional.pad(rising, (zeros, 0))
     frequencies = magnitudes[:, None] * _directions(heads * pairs, whole("axes", axes)).view(heads, pairs, axes)
-    if learnable:
+    if flag("learnable", learnable):
         encoding = Rotary(frequencies.float(), pairing=pairing, learnable=True).to(torch.get_default_device())
     else:
         encoding = Fixed(frequencies, head_dim, pairing)
@@ -134,7 +134,7 @@ def concat(a: Rotary, b: Rotary) -> Rotary:
 
 def _pairs(head_dim: int, rotary_dim: int | None) -> int:
     name, width = ("head_dim", head_dim) if rotary_dim is None else ("rotary_dim", rotary_dim)
-    if whole(name, width, 2) % 2:
+    if whole(name, width, 2, MOST_CHANNELS) % 2:
         raise ValueError(f"{name}={width} is odd; channels turn in pairs, so rotate an even number")
     return width // 2
 
