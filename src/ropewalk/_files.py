@@ -2,27 +2,45 @@
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Whatever is at `path` stays there until all of `content` is on the disk."""
-    target = Path(os.path.realpath(path))  # a link stays a link
-    partial = target.parent / f"{target.name}.partial"
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names `path` in an error, as that of a full disk names no file."""
     try:
-        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
-            path.write_bytes(content)
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, partial)
-        os.replace(partial, target)
+        yield
     except OSError as error:
-        raise OSError(f"{path} cannot be written: {error.strerror}") from None
+        raise OSError(f"{path} cannot be written: {error.strerror or error}") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write. Whatever is at `path` stays there until all of that one is on the disk."""
+    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+        with writing(path):
+            yield path
+        return
+    target = Path(os.path.realpath(path))  # a link stays a link
+    # A folder, since safetensors adds a temporary file of its own. What a kill leaves goes with the next write.
+    scratch = target.with_name(f".{target.name}.partial")
+    try:
+        with writing(path):
+            scratch.mkdir(parents=True, exist_ok=True)
+            (partial := scratch / target.name).unlink(missing_ok=True)
+            partial.touch()
+            mode = (target if target.exists() else partial).stat().st_mode
+            yield partial
+            with open(partial, "r+b") as file:
+                os.fsync(file.fileno())
+            partial.chmod(mode)  # safetensors would leave it to its owner alone
+            os.replace(partial, target)
     finally:
-        if os.path.isfile(partial):
-            partial.unlink()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
