@@ -103,6 +103,9 @@ def setting(**changes):
         (setting(rope_parameters={"rope_type": "novel", "rope_theta": 1e4}), "novel"),
         (setting(hidden_size="wide"), "hidden_size"),
         (setting(vocab_size=7), "cannot be loaded"),
+        (setting(num_hidden_layers=10**9), "over the limit"),
+        (setting(num_key_value_heads=0), "cannot build"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{"), "tokenizer"),
     ],
 )
 def test_a_mistake_ends_in_one_line(folder, capsys, damage, cause):
@@ -111,6 +114,15 @@ def test_a_mistake_ends_in_one_line(folder, capsys, damage, cause):
     last = capsys.readouterr().err.splitlines()[-1]
     assert last.startswith("ropewalk check: ")
     assert cause in last
+
+
+def test_a_scaling_added_by_an_editor_keeps_the_base(folder):
+    setting(rope_parameters={"rope_type": "default", "rope_theta": 5e5})(folder)
+    setting(rope_scaling={"type": "linear", "factor": 2.0})(folder)
+    (folder / "config.json").write_text((folder / "config.json").read_text(), "utf-8-sig")
+    frequencies = rw.hf.load(folder, device="cpu")[0].model.rotary_emb.inv_freq
+    torch.testing.assert_close(frequencies, rw.from_config(folder).frequencies[:, 0].float())
+    assert frequencies[1].item() == pytest.approx(5e5 ** (-1 / len(frequencies)) / 2)
 
 
 @pytest.mark.parametrize("device", ["toaster", "cuda:99"])

@@ -74,7 +74,8 @@ def test_each_failure_names_its_cause(name, cause):
         hub.read_config(name)
 
 
-def test_no_network(point_at):
+def test_no_network(point_at, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
     with socket.socket() as deaf:  # bound but not listening, so it refuses
         deaf.bind(("127.0.0.1", 0))
         point_at(deaf.getsockname()[1])

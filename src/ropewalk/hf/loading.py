@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
 from ropewalk._checks import one_of
 from ropewalk._devices import is_native, usable
 from ropewalk._hub import model_file, read_json
+from ropewalk.hf.configs.values import build, clean
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -24,17 +24,15 @@ def load(
     By default it goes to the accelerator if there is one, and keeps the checkpoint's dtype unless the device would
     emulate that; then it is float32.
     """
-    settings, device = read_json(model_file(model, "config.json")), usable(device)
+    settings, device = clean(read_json(model_file(model, "config.json"))), usable(device)
     source = str(Path(model).expanduser()) if Path(model).expanduser().exists() else str(model)
-    if settings.get("model_type") not in transformers.CONFIG_MAPPING:
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ValueError(
-            f"{model} has model_type={settings.get('model_type')!r}, which transformers {transformers.__version__}"
+            f"{model} has model_type={kind!r}, which transformers {transformers.__version__}"
             " does not know, and ropewalk runs no remote code"
         )
-    try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    except (StrictDataclassError, KeyError) as error:
-        raise ValueError(f"the config of {model} is not valid: {error}") from None
+    config = build(kind, settings | {"name_or_path": source})
     if dtype is None:
         dtype = config.dtype if is_native(config.dtype, device) else torch.float32
     elif dtype not in _DTYPES.values():
@@ -45,6 +43,8 @@ def load(
         )
     except KeyError as error:
         raise ValueError(f"the config of {model} asks for {error}, which transformers does not know") from None
+    except (ArithmeticError, AssertionError, AttributeError, IndexError) as error:
+        raise ValueError(f"transformers cannot build a model from the files of {model}: {error}") from None
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(f"the weights of {model} cannot be loaded: {error}") from None
     if missing := sorted(found["missing_keys"]):
@@ -64,8 +64,10 @@ def _model_class(config: Any) -> Any:
 def _tokenizer(source: str, config: Any) -> Any:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False)
-    except Exception:  # vision and audio models have none, and each tokenizer class fails in its own way
-        return None
+    except Exception as error:  # each tokenizer class fails in its own way
+        if any(Path(source).glob("tokenizer*")):
+            raise ValueError(f"the tokenizer of {source} cannot be loaded: {error}") from None
+        return None  # vision and audio models have none
     # Without its files, transformers may build one that knows only the special tokens.
     return (
         tokenizer

@@ -27,7 +27,7 @@ _READ = {
 def conflicts(file: dict[str, Any], text: Config, groups: list[Group]) -> list[str]:
     """One sentence for each. `file` is the config as it was written, before transformers settled its disputes."""
     for part in ("thinker_config", "llm_config", "text_config"):
-        file = file.get(part) or file
+        file = file[part] if file.get(part) and isinstance(file[part], dict) else file
     found = list(_said_twice(file))
     for group in groups:
         if group.rope:

@@ -1,6 +1,7 @@
 """The encoding of each of a text model's layers."""
 
 import dataclasses
+import reprlib
 from typing import Any
 
 from torch import Tensor
@@ -9,12 +10,14 @@ from ropewalk._checks import positive, whole
 from ropewalk.hf.configs.families import FAMILIES, Block, Config, Family
 from ropewalk.hf.configs.scaling import Proportional, read_scaling, scaling_type
 from ropewalk.hf.configs.sources import text_config
+from ropewalk.hf.configs.values import check_sizes
 from ropewalk.rotary.derived import Geometric
 from ropewalk.rotary.encoding import Rotary
 from ropewalk.rotary.scalings import Linear, Scaling
 from ropewalk.rotary.schemes import deal
 
 _NOT_ATTENTION = ("linear_attention", "conv", "recurrent")
+_WIDEST_HEAD = 65_536
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +72,10 @@ def read_groups(text: Config) -> list[Group]:
     """All the layers of a `text_config`, grouped in the order in which each encoding first occurs."""
     family, values = FAMILIES[text.model_type], text.to_dict()
     groups: dict[Any, Group] = {}
+    for name in ("max_position_embeddings", "original_max_position_embeddings"):
+        if (length := getattr(text, name, None)) is not None:
+            check_sizes({name: length})
+            positive(name, length)
     for layer in range(whole("num_hidden_layers", text.num_hidden_layers)):
         try:
             config = text.per_layer_config[layer]
@@ -88,7 +95,8 @@ def spans(layers: list[int]) -> str:
     >>> spans([0, 1, 2, 5, 7, 8])
     '0-2, 5, 7-8'
     """
-    starts, ends = ([layer for layer in layers if layer + step not in layers] for step in (-1, 1))
+    among = set(layers)
+    starts, ends = ([layer for layer in layers if layer + step not in among] for step in (-1, 1))
     return ", ".join(str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))
 
 
@@ -113,10 +121,11 @@ def _block(family: Family, config: Config, layer: int) -> Block | None:
 
 def _check_block(family: Family, block: Block) -> None:
     """Refuse what transformers would pass over, though its author must have meant something by it."""
+    check_sizes(block)
     if nested := [key for key, value in block.items() if isinstance(value, dict)]:
         raise ValueError(f"rope_parameters has blocks for {nested}, which are not this model's layer types")
     if block.get("rope_theta") is None:
-        raise ValueError(f"rope_parameters={block} has no rope_theta; add it (setting config.rope_scaling drops it)")
+        raise ValueError("rope_parameters has no rope_theta; add it (setting config.rope_scaling drops it)")
     kind = scaling_type(block)
     if kind == "axial":
         raise ValueError("rope_type='axial' is for a vision encoder; build its encoding with rw.axial")
@@ -135,11 +144,12 @@ def _settings(family: Family, config: Config, block: Block, values: dict[str, An
     scaling = read_scaling(block, values)
     if family.latent:
         width = whole("qk_rope_head_dim", config.qk_rope_head_dim)
-        head_dim = whole("qk_nope_head_dim", config.qk_nope_head_dim, 0) + width
+        head_dim = _head(whole("qk_nope_head_dim", config.qk_nope_head_dim, 0) + width)
     else:
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        heads = whole("num_attention_heads", config.num_attention_heads)
+        head_dim = _head(getattr(config, "head_dim", None) or config.hidden_size // heads)
         fraction = 1 if isinstance(scaling, Proportional) else block.get("partial_rotary_factor", family.fraction)
-        width = int(whole("head_dim", head_dim) * positive("partial_rotary_factor", fraction))
+        width = int(head_dim * positive("partial_rotary_factor", fraction))
         if family.states_width:
             width = config.rotary_dim or head_dim
     if width % 2 or not 0 < width <= head_dim:
@@ -151,6 +161,12 @@ def _settings(family: Family, config: Config, block: Block, values: dict[str, An
     offset = head_dim - width if family.latent or family.tail else 0
     theta = positive("rope_theta", block["rope_theta"])
     return head_dim, theta, Backwards(scaling) if family.backwards else scaling, pairing, offset, follows, axes
+
+
+def _head(width: Any) -> int:
+    if whole("head_dim", width) > _WIDEST_HEAD:
+        raise ValueError(f"head_dim={reprlib.repr(width)} is over the limit of {_WIDEST_HEAD:,}")
+    return width
 
 
 def _axes(family: Family, block: Block, pairs: int) -> tuple[tuple[int, ...], int]:

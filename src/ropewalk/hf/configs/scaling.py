@@ -87,7 +87,7 @@ def _yarn(block: Settings, config: Settings) -> Scaling:
         _original_length(block, config),
         beta_fast=block.get("beta_fast") or 32.0,
         beta_slow=block.get("beta_slow") or 1.0,
-        truncate=bool(block.get("truncate", True)),
+        truncate=block.get("truncate", True),
         amplitude=block.get("attention_factor"),
     )
     if not block.get("mscale_all_dim"):  # transformers then ignores mscale as well

@@ -8,6 +8,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from ropewalk._hub import read_config
 from ropewalk.hf.configs.families import ALIASES, ALIBI, FAMILIES, REFUSALS, SINUSOIDAL, Config
+from ropewalk.hf.configs.values import build, clean
 
 _TEXT_PARTS = {"text_config", "decoder", "decoder_config", "thinker_config"}
 
@@ -30,7 +31,7 @@ def text_config(source: Any) -> Config:
     if isinstance(source, PreTrainedConfig) and not type(source).__module__.startswith("transformers."):
         source = source.to_dict()  # of a class that the caller has loaded from remote code
     if isinstance(source, Mapping):
-        source = _construct(_merge_overrides(_plain(source)))
+        source = _construct(clean(source))
     if not isinstance(source, PreTrainedConfig):
         raise TypeError(f"config is a {type(source).__name__}; pass a dict, a path, a hub id or a model's .config")
     config = _innermost(source)
@@ -42,58 +43,34 @@ def text_config(source: Any) -> Config:
 
 
 def _innermost(config: Config) -> Config:
-    while config.model_type not in FAMILIES and _TEXT_PARTS & set(config.sub_configs):
+    while _type_of(config) not in FAMILIES and _TEXT_PARTS & set(config.sub_configs):
         inner = config.get_text_config(decoder=True)
-        if inner.model_type == config.model_type:
+        if _type_of(inner) == config.model_type:
             break
         config = inner
     return config
 
 
-def _plain(value: Any) -> Any:
-    """A copy made of dicts and lists, with the infinities that transformers writes as `{"__float__": "Infinity"}`."""
-    if isinstance(value, list):
-        return [_plain(each) for each in value]
-    if not isinstance(value, Mapping):
-        return value
-    return float(value["__float__"]) if "__float__" in value else {key: _plain(each) for key, each in value.items()}
-
-
-def _merge_overrides(values: dict[str, Any]) -> dict[str, Any]:
-    """Let `rope_scaling` add to `rope_parameters`. In transformers it replaces them, and the base is lost."""
-    merged = {k: _merge_overrides(v) if isinstance(v, dict) else v for k, v in values.items()}
-    for key in ("rope_parameters", "rope_scaling"):
-        if not isinstance(merged.get(key) or {}, dict):
-            raise ValueError(f"{key}={merged[key]!r} must be a dict, such as {{'rope_type': 'linear', 'factor': 2}}")
-    parameters, override = merged.get("rope_parameters"), merged.get("rope_scaling")
-    if parameters and "rope_scaling" in merged:
-        del merged["rope_scaling"]
-    if parameters and override and override != parameters:
-        if any(isinstance(each, dict) for each in parameters.values()):
-            raise ValueError(f"rope_scaling={override} does not say which layer type it is for; use rope_parameters")
-        kind = override.get("rope_type") or override.get("type")
-        parameters.update(override | ({"rope_type": kind} if kind else {}))
-    return merged
-
-
 def _construct(values: dict[str, Any]) -> Config:
-    if values.get("model_type") == "internvl_chat":  # a wrapper in remote code that leaves the positions alone
-        values = values.get("llm_config") or {}
-    kind = values.pop("model_type", None)
+    kind = values.get("model_type")
+    if kind == "internvl_chat" and isinstance(values.get("llm_config"), dict):  # remote code that only wraps it
+        return _construct(values["llm_config"])
     if not kind or not isinstance(kind, str):
         raise ValueError(f"config has model_type={kind!r}; add it, as the pairing and the defaults depend on it")
     kind = ALIASES.get(kind, kind)
     if kind not in CONFIG_MAPPING or not (kind in FAMILIES or _TEXT_PARTS & set(CONFIG_MAPPING[kind].sub_configs)):
         raise _refusal(kind)
-    try:
-        config = CONFIG_MAPPING[kind].from_dict(_plain(values))
-        if "num_attention_heads" in values and "text_config" in config.sub_configs and not values.get("text_config"):
-            config = type(config.text_config).from_dict(values)  # the old flat layout, which some classes drop
-    except Exception as error:  # the classes' checks raise many kinds
-        raise ValueError(f"transformers rejects this {kind} config: {' '.join(str(error).split())}") from error
-    if kind == "olmo3" and "rope_theta" in values and not values.get("rope_parameters"):
-        config.rope_parameters["sliding_attention"]["rope_theta"] = values["rope_theta"]  # transformers forgets these
+    config = build(kind, values)
+    if "num_attention_heads" in values and "text_config" in config.sub_configs and not values.get("text_config"):
+        return build(_type_of(config.text_config), values)  # the old flat layout, which some classes drop
     return config
+
+
+def _type_of(config: Config) -> str:
+    kind = getattr(config, "model_type", None)
+    if not isinstance(kind, str):
+        raise ValueError(f"the config's text model has model_type={kind!r}; give its name")
+    return kind
 
 
 def _alibi(kind: str) -> NotRotary:
