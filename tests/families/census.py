@@ -3,9 +3,11 @@
 import collections
 import contextlib
 import copy
+import pickle
 import re
 import sys
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -67,16 +69,26 @@ def assert_same(got, expected):
         assert torch.equal(got, expected)
 
 
+def _pickles(model):
+    try:
+        return bool(pickle.dumps(model))
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+
+
 def examine(family):
     """Raises UnsupportedModel if `patch` declines, and AssertionError if it changes a result."""
     case = build(family)
     output, generated = case.output(), generate(case) if case.generates else []
-    report = rw.patch(case.model)
+    pickles, report = _pickles(case.model), rw.patch(case.model)
     assert_same(case.output(), output)
     with counting() as counts:  # in a second pass, as the first probes the stock functions
         case.output()
     for got, expected in zip(generate(case) if case.generates else [], generated, strict=True):
         assert_same(got, expected)
+    if pickles:  # as for another process
+        case = replace(case, model=pickle.loads(pickle.dumps(case.model)))
+        assert_same(case.output(), output)
     rw.unpatch(case.model)
     assert torch.equal(case.output(), output)
     return Result(report, counts["kernel"], counts["stock"], bool(generated))

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import weakref
 
 import peft
@@ -67,6 +68,21 @@ def test_a_copy_is_patched_and_unpatched_by_itself():
     assert not torch.allclose(twin(ids).logits, model(ids).logits)
     rw.unpatch(twin)
     assert calls(twin, ids)[0] == calls(model, ids)[1] == 0
+
+
+@pytest.mark.parametrize(("family", "length"), [("llama", None), ("llama", 12), ("qwen2_vl", None), ("falcon", 12)])
+def test_it_can_be_pickled_whole(family, length):
+    model, stock, ids = patched(family, **{"alibi": True} if family == "falcon" else {})
+    if length:
+        rw.extend(model, length=64, trained_length=length)
+    options = {"attention_mask": (torch.arange(ids.shape[1]) >= torch.tensor([[1], [0]])).long()[: len(ids)]}
+    expected, file = model(ids, **options).logits, io.BytesIO()
+    torch.save(model, file)
+    twin = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert torch.equal(twin(ids, **options).logits, expected)
+    assert calls(twin, ids) == calls(model, ids)
+    rw.unpatch(twin)
+    assert state(twin) == state(stock)
 
 
 def test_a_patched_model_is_freed_without_the_collector():

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
 from ropewalk._errors import UnsupportedModel
-from ropewalk.attention._plain import softmax
 from ropewalk.attention.alibi import alibi_attention, alibi_slopes
 from ropewalk.hf.patching.changes import Changes, Methods
 from ropewalk.hf.patching.report import Report
@@ -194,7 +193,7 @@ def _bloom_attention(stock: Any) -> dict[str, Any]:
         output_attentions: bool = False,
         **_: Any,
     ) -> _Result:
-        q, k, v = self._reshape(self.query_key_value(hidden_states))
+        q, k, v = self.query_key_value(hidden_states).unflatten(2, (self.num_heads, 3, -1)).permute(3, 0, 2, 1, 4)
         options = _Options(self.alibi_slopes, self.inv_norm_factor, self.attention_dropout.p, output_attentions)
         out, weights = _layer(self, q, k, v, layer_past, attention_mask, options)
         sliced = self.pretraining_tp > 1 and self.slow_but_exact  # stock then leaves out the projection's bias
@@ -282,7 +281,8 @@ def _one_sequence(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: _Optio
     ahead = positions - positions[-q.shape[2] :, None]
     slopes = torch.tensor(options.slopes, dtype=table_dtype(q.dtype), device=q.device).view(-1, 1, 1)
     scores = (q * options.scale) @ k.mT + slopes * ahead
-    weights = softmax(scores.where(mask & (ahead <= 0) if keys_only else mask, -torch.inf), 3)[0].to(v.dtype)
+    visible = mask & (ahead <= 0) if keys_only else mask
+    weights = (scores.where(visible, torch.finfo(scores.dtype).min).softmax(3) * visible).to(v.dtype)
     weights = dropout(weights, options.dropout)
     return weights @ v, weights
 

@@ -17,6 +17,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ropewalk._errors import UnsupportedModel
 from ropewalk.attention.grouped import GroupedAttention, Grouping
+from ropewalk.hf._transformers_private import ATTENTION_NAME, attention_name
 from ropewalk.hf.long.sequences import Sequence, find_sequences
 from ropewalk.hf.patching import trial
 from ropewalk.hf.patching.cached_keys import CachedRotation, find_rotation
@@ -37,6 +38,9 @@ class Shared:
     layers: dict[nn.Module, list[_Call]] | None = None  # filled while the decoder is being probed
     masks: dict[int, tuple[Any, list[Sequence]]] = field(default_factory=dict)  # of the current forward pass
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"masks": {}}  # weak references cannot be pickled
+
     def sequences(self, mask: Tensor | None, queries: int, keys: int) -> list[Sequence]:
         known = self.masks.get(id(mask))
         if known is not None and known[0]() is mask:
@@ -48,10 +52,9 @@ class Shared:
 
 
 class _ConfigView:
-    _attn_implementation = _NAME
-
     def __init__(self, config: Any, shared: Shared, attention: GroupedAttention | None = None) -> None:
         self.ropewalk_config, self.ropewalk_shared, self.ropewalk_attention = config, shared, attention
+        setattr(self, ATTENTION_NAME, _NAME)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "ropewalk_")):  # a copy asks before it has a config
@@ -61,7 +64,7 @@ class _ConfigView:
 
 def install(decoder: Any, tables: list[Table], trained: int, length: int, changes: Changes) -> int:
     """Return how many layers are grouped."""
-    if decoder.config._attn_implementation not in _IMPLEMENTATIONS:
+    if attention_name(decoder.config) not in _IMPLEMENTATIONS:
         raise UnsupportedModel(_other_implementation(decoder.config))
     shared, step = (
         Shared(trained),
@@ -142,7 +145,7 @@ def _check(module: Any, attention: GroupedAttention, q: Tensor, k: Tensor, v: Te
 
 def _stock(module: nn.Module, config: Any) -> Callable[..., Any]:
     eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-    return ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, eager)
+    return ALL_ATTENTION_FUNCTIONS.get_interface(attention_name(config), eager)
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
@@ -157,7 +160,7 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention
 
 @torch.compiler.disable
 def _past_trained(view: _ConfigView, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any) -> Tensor | None:
-    if view.ropewalk_config._attn_implementation not in _IMPLEMENTATIONS:
+    if attention_name(view.ropewalk_config) not in _IMPLEMENTATIONS:
         raise ValueError(_other_implementation(view.ropewalk_config))
     sequences = view.ropewalk_shared.sequences(mask, q.shape[2], k.shape[2])
     if not sequences or view.ropewalk_attention is None:
@@ -181,7 +184,7 @@ def _run(attention: GroupedAttention, sequences: list[Sequence], q: Tensor, k: T
 
 def _other_implementation(config: Any) -> str:
     return (
-        f"grouped attention cannot read the masks of attn_implementation={config._attn_implementation!r};"
+        f"grouped attention cannot read the masks of attn_implementation={attention_name(config)!r};"
         " call model.set_attn_implementation('sdpa')"
     )
 

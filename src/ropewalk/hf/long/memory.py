@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ropewalk.hf._transformers_private import attention_name
 from ropewalk.hf.alibi import uses_alibi
 
 _CGROUPS = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"))
@@ -21,7 +22,7 @@ def check_fits(model: Any, cache: Any, length: int, window: int, chunk: int) -> 
             sizes.append(tokens * (layer.keys.nbytes + layer.values.nbytes) // layer.keys.shape[2])
     heads = getattr(config, "num_attention_heads", 1)
     # One layer's copies, a chunk's mask or else its scores, and its logits.
-    scores = 3 * heads if config._attn_implementation == "eager" and not uses_alibi(model) else 2
+    scores = 3 * heads if attention_name(config) == "eager" and not uses_alibi(model) else 2
     needed = sum(sizes) * (1 + window / length) + 6 * max(sizes) + 4 * chunk * (scores * length + 3 * config.vocab_size)
     free = free_memory(model.device)
     if free is not None and needed > free:

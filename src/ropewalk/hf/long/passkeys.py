@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicCompressedLayer, DynamicLayer
 
 _STATEMENT = "\n\nThe pass key is {key}. Remember it. {key} is the pass key.\n\n"
 _QUESTION = "\n\nWhat is the pass key? The pass key is"
@@ -34,7 +34,7 @@ def takes_imprints(cache: Any) -> bool:
     """Whether far tokens reach a query through plain keys and values, and not just through other tokens or a state."""
     holders = _holders(cache).values()
     return any(not layer.is_sliding for layer in holders) and not any(
-        hasattr(layer, "compression_tails") for layer in holders
+        isinstance(layer, DynamicCompressedLayer) for layer in holders
     )
 
 

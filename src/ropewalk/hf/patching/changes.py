@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-_RECORD = "_ropewalk_undo"
+_RECORD, _RECIPE = "_ropewalk_undo", "_ropewalk_subclass"
 Methods = Callable[[Any], Mapping[str, Any]]
 
 
@@ -15,9 +15,33 @@ class _Attribute(NamedTuple):
     previous: tuple[Any, ...]  # empty if there was none
 
 
-class _Class(NamedTuple):
-    stock: type
-    derived: type
+class _Subclass:
+    """A class with the name of its base, and `methods(base)`. Pickle finds classes by name, so it stores this."""
+
+    def __init__(self, base: Any, methods: Methods) -> None:
+        self.recipe = base, methods
+        self.stock: type = base.derived if isinstance(base, _Subclass) else base
+        names = {name: getattr(self.stock, name) for name in ("__module__", "__qualname__", "__doc__")}
+        own = {_RECIPE: self, "__reduce_ex__": _reduce, **names, **methods(self.stock)}
+        self.derived: type = type(self.stock.__name__, (self.stock,), own)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Subclass, self.recipe
+
+    def __deepcopy__(self, _: Any) -> "_Subclass":
+        return self
+
+
+def _recipe(cls: type) -> Any:
+    return vars(cls).get(_RECIPE, cls)
+
+
+def _reduce(module: nn.Module, _: int) -> tuple[Any, ...]:
+    return _blank, (_recipe(type(module)),), module.__getstate__()
+
+
+def _blank(recipe: Any) -> nn.Module:
+    return object.__new__(recipe.derived if isinstance(recipe, _Subclass) else recipe)
 
 
 class Changes:
@@ -25,7 +49,7 @@ class Changes:
 
     def __init__(self) -> None:
         self._touched: list[nn.Module] = []
-        self._classes: dict[tuple[type, Methods], type] = {}
+        self._classes: dict[tuple[type, Methods], _Subclass] = {}
 
     def set(self, module: nn.Module, name: str, value: Any) -> None:
         """Set a plain attribute of `module`."""
@@ -37,15 +61,15 @@ class Changes:
         """Move `module` to a subclass of the same name that has `methods(its class)`.
 
         A subclass, unlike a method bound to the instance, is right in copies and replicas, and compiles once.
+        `methods` is pickled with the module.
         """
         stock = type(module)
         if (stock, methods) not in self._classes:
-            names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-            self._classes[stock, methods] = type(stock.__name__, (stock,), {**names, **methods(stock)})
-        self._record(module, _Class(stock, self._classes[stock, methods]))
-        _retype(module, self._classes[stock, methods])
+            self._classes[stock, methods] = _Subclass(_recipe(stock), methods)
+        self._record(module, self._classes[stock, methods])
+        _retype(module, self._classes[stock, methods].derived)
 
-    def _record(self, module: nn.Module, entry: _Attribute | _Class) -> None:
+    def _record(self, module: nn.Module, entry: _Attribute | _Subclass) -> None:
         vars(module).setdefault(_RECORD, []).append(entry)
         self._touched.append(module)
 
@@ -64,7 +88,7 @@ def is_changed(module: nn.Module) -> bool:
 def undo_all(model: nn.Module) -> None:
     changed = {name: module for name, module in model.named_modules() if is_changed(module)}
     for name, module in changed.items():
-        classes = [entry.derived for entry in vars(module)[_RECORD] if isinstance(entry, _Class)]
+        classes = [entry.derived for entry in vars(module)[_RECORD] if isinstance(entry, _Subclass)]
         if classes and type(module) is not classes[-1]:
             raise ValueError(
                 f"{name or 'model'} became a {type(module).__name__} after it was patched, and unpatch would undo"
@@ -77,7 +101,7 @@ def undo_all(model: nn.Module) -> None:
 
 def _undo_last(module: nn.Module) -> None:
     entry = vars(module)[_RECORD].pop()
-    if isinstance(entry, _Class):
+    if isinstance(entry, _Subclass):
         _retype(module, entry.stock)
     elif entry.previous:
         vars(module)[entry.name] = entry.previous[0]

@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from ropewalk.hf._transformers_private import PREPARE_POSITIONS
 from ropewalk.hf.patching.cached_keys import find_cache
 from ropewalk.hf.patching.changes import Changes
 from ropewalk.hf.patching.report import Report
-
-_PREPARE = "_prepare_position_ids_for_generation"
 
 
 def install(model: nn.Module, changes: Changes, report: Report) -> None:
@@ -19,7 +18,7 @@ def install(model: nn.Module, changes: Changes, report: Report) -> None:
             changes.set(module, "_ropewalk_generating", False)
             changes.override(module, _forward)
             report.note("`rope_deltas` now travels with each request's cache, so requests cannot disturb each other")
-        if hasattr(module, _PREPARE) and _keeper(module) is not None:
+        if hasattr(module, PREPARE_POSITIONS) and _keeper(module) is not None:
             changes.override(module, _prepare)
 
 
@@ -54,7 +53,7 @@ def _forward(cls: Any) -> dict[str, Callable[..., Any]]:
 
 
 def _prepare(cls: Any) -> dict[str, Callable[..., Any]]:
-    stock = getattr(cls, _PREPARE)
+    stock = getattr(cls, PREPARE_POSITIONS)
 
     @wraps(stock)
     def prepare(self: Any, inputs: Any, model_kwargs: dict[str, Any]) -> Any:
@@ -64,4 +63,4 @@ def _prepare(cls: Any) -> dict[str, Callable[..., Any]]:
         keeper._ropewalk_generating = True
         return positions
 
-    return {_PREPARE: prepare}
+    return {PREPARE_POSITIONS: prepare}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -61,13 +61,13 @@ def install_rotations(model: nn.Module, changes: Changes, report: Report) -> lis
     def methods_for(cls: Any, holders: tuple[nn.Module, ...]) -> Callable[[Any], dict[str, Any]] | None:
         methods = {}
         for method, functions in globals_used(cls).items():
-            stand_ins = {name: stand_in(name, function, holders) for name, function in functions.items()}
-            if replacements := {name: each for name, each in stand_ins.items() if each}:
-                methods[method] = rebinding.rebound(getattr(cls, method), replacements)
-        return (lambda _: methods) if methods else None
+            found = {name: recognised(name, function, holders) for name, function in functions.items()}
+            if replacements := {name: each for name, each in found.items() if each}:
+                methods[method] = replacements
+        return partial(_rebound_methods, methods) if methods else None
 
     @cache
-    def stand_in(name: str, function: Any, holders: tuple[nn.Module, ...]) -> Any:
+    def recognised(name: str, function: Any, holders: tuple[nn.Module, ...]) -> Any:
         if not _is_model_code(function):
             return None
         for holder in holders:
@@ -79,7 +79,7 @@ def install_rotations(model: nn.Module, changes: Changes, report: Report) -> lis
                     tables.update({k: replace(each, pairing=pairing) for k, each in tables.items()})
                     report.patched[name] = f"on the kernel, {found.rule}"
                     changes.set(holder, "ropewalk_rotation", vars(holder).get("ropewalk_rotation", (key, found)))
-                    return found.stand_in
+                    return found
         if _SOUNDS_ROTARY.search(name):
             label = f"{name} (elsewhere)" if name in report.patched else name
             report.left[label] = "it does not turn pairs of channels by a table that was patched"
@@ -97,6 +97,13 @@ def install_rotations(model: nn.Module, changes: Changes, report: Report) -> lis
 
     visit(model, ())
     return callers
+
+
+def _rebound_methods(methods: dict[str, dict[str, rotations.Recognised]], cls: Any) -> dict[str, Any]:
+    return {
+        method: rebinding.rebound(getattr(cls, method), {name: each.stand_in for name, each in found.items()})
+        for method, found in methods.items()
+    }
 
 
 def _is_model_code(function: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from ropewalk._torch_private import version
 from ropewalk.hf.patching.tables import Angles, Form, Table
 from ropewalk.kernels import geometry, reference, routing
 from ropewalk.kernels.geometry import Turn
@@ -106,12 +107,15 @@ def _parameters(function: Any) -> list[inspect.Parameter]:
     return [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
-class Recognised(NamedTuple):
-    stock: Any
-    stand_in: Callable[..., Any]
-    tensors: int  # how many it turns in a call
-    rank: int
-    rule: Rule
+class Recognised:
+    """A function that turns `tensors` tensors of this `rank` in a call, and its stand-in."""
+
+    def __init__(self, stock: Any, form: Form, tensors: int, rank: int, rule: Rule) -> None:
+        self.stock, self.form, self.tensors, self.rank, self.rule = stock, form, tensors, rank, rule
+        self.stand_in = _stand_in(stock, tensors, form)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recognised, (self.stock, self.form, self.tensors, self.rank, self.rule)
 
 
 def recognise(function: Any, table: Table) -> Recognised | None:
@@ -122,7 +126,7 @@ def recognise(function: Any, table: Table) -> Recognised | None:
         if required <= count + 1 + paired <= len(parameters):
             kinds = ((rank, 2 * pairs, torch.float32),) * count
             if rule := find_rule(function, Question(table.form, pairs, False, torch.float32, kinds)):
-                return Recognised(function, _stand_in(function, count, table.form), count, rank, rule)
+                return Recognised(function, table.form, count, rank, rule)
     return None
 
 
@@ -166,7 +170,7 @@ def _stand_in(stock: Any, count: int, form: Form) -> Callable[..., Any]:
         first = given[count]
         angles = getattr(first, "_ropewalk", None)
         # Cosines and sines are views of one tensor, so a write to either changes the version.
-        if angles is None or (paired and given[count + 1] is not angles.partner) or first._version:
+        if angles is None or (paired and given[count + 1] is not angles.partner) or version(first):
             angles = _adopt(form, given[count:arity])
             if angles is None:
                 return stock(*args, **kwargs)

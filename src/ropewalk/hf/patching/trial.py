@@ -29,6 +29,12 @@ def token_ids(model: Any, count: int) -> Tensor:
     return ids if model.device.type == "meta" else ids.to(model.device)  # offloaded weights are on meta
 
 
+def check_ids(model: Any, *tokenized: Tensor) -> None:
+    highest, size = max(int(ids.max()) for ids in tokenized), model.get_input_embeddings().num_embeddings
+    if highest >= size:
+        raise ValueError(f"the tokenizer gives id {highest}, and the model has {size} tokens; use the model's own")
+
+
 def inputs(model: Any, count: int) -> dict[str, Tensor]:
     names = ["input_ids", "decoder_input_ids"] if model.config.is_encoder_decoder else ["input_ids"]
     return dict.fromkeys(names, token_ids(model, count))
