@@ -118,7 +118,7 @@ def test_contradictions(changes, words):
         ({"model_type": "unheard_of"}, None, "no remote code"),
         (LLAMA | {"hidden_size": "wide"}, None, "hidden_size"),
         (LLAMA, "plot.txt", "must end in .png"),
-        (LLAMA, "missing/plot.svg", "No such file"),
+        (LLAMA, "config.json/plot.svg", "cannot be written"),
         ({"model_type": "mpt"}, "plot.png", "nothing to plot"),
     ],
 )

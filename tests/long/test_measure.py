@@ -1,3 +1,4 @@
+import errno
 import json
 import math
 import os
@@ -14,6 +15,7 @@ from ropewalk.cli import main
 from ropewalk.hf.long import measuring, memory
 from ropewalk.hf.long.findings import Findings, Point, Run
 from ropewalk.hf.long.passkeys import PassKey
+from ropewalk.hf.long.plot import draw
 
 from .census import assert_same, logits
 from .test_extend import small
@@ -208,6 +210,7 @@ def test_an_interrupted_run_keeps_its_results_and_resumes(command, tmp_path, mon
         (("--length", 40), "no room for a pass key"),
         (("--length", 0), "length=0"),
         (("--keys", 0), "keys=0"),
+        (("--keys", 10**9), "over the limit"),
         (("--length", 90, "--method", "yarn"), "does not apply"),
         (("--text", "missing.txt"), "missing.txt"),
         (("--text", "model.safetensors"), "not UTF-8"),
@@ -222,6 +225,59 @@ def test_mistakes_are_refused_in_one_line_before_the_work(command, tmp_path, mon
     status, out, err = command(*options)
     assert (status, out) == (1, "")
     assert message in err.splitlines()[-1]
+
+
+def test_a_second_interruption_keeps_what_the_first_had_saved(command, tmp_path, monkeypatch):
+    advance, calls, saved = measuring._Reading.advance, [], []
+
+    def interrupted(reading, length):
+        calls.append(advance(reading, length))
+        if len(calls) in (2, 3):
+            raise KeyboardInterrupt
+        return calls[-1]
+
+    monkeypatch.setattr(measuring._Reading, "advance", interrupted)
+    for _ in range(2):
+        assert command("--method", "none", "--save", tmp_path / "a")[0] == 130
+        saved.append(json.loads((tmp_path / "a").read_text()))
+    assert saved[0] == saved[1]
+    assert len(saved[1]["runs"]["none"]["points"]) == 1
+
+
+@pytest.mark.parametrize("changes", [{"rms_norm_eps": 0.1}, {}], ids=["config", "weights"])
+def test_saved_results_are_not_taken_for_a_checkpoint_that_has_changed(command, tmp_path, changes):
+    command("--method", "none", "--save", tmp_path / "a")
+    model = reader(**changes)
+    model.lm_head.weight.data *= 1 if changes else 1.01
+    model.save_pretrained(tmp_path)
+    assert "another checkpoint" in command("--method", "none", "--save", tmp_path / "a")[2]
+
+
+def test_a_full_disk_leaves_the_earlier_files_and_the_printed_results(command, tmp_path, monkeypatch):
+    options = ("--save", tmp_path / "a", "--plot", tmp_path / "a.svg")
+    command("--method", "none", *options)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    status, out, err = command("--method", "yarn", *options)
+    assert (status, "Unfinished" in out, err.endswith("No space left on device\n")) == (1, True, True)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_models_name_is_not_read_as_mathematics():
+    findings = Findings({"model": r"$\x$", "lengths": [9], "trained_length": 9}, {"a": Run([Point(9, 1, 1, [], [])])})
+    draw(findings).draw_without_rendering()
+    assert r"$\x$" in findings.verdict()
+
+
+def test_input_that_would_index_past_a_table_is_refused():
+    with pytest.raises(ValueError, match="table of 96 positions"):
+        measurement(reader("gpt2"), trained_length=128)
+    with pytest.raises(ValueError, match="the model has 30 tokens"):
+        measurement(reader(vocab_size=30))
 
 
 def test_the_memory_estimate_is_near_the_caches_size(monkeypatch):

@@ -6,14 +6,35 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+from typing import Any
 
 from ropewalk._errors import UnsupportedModel, is_out_of_memory
 
 COMMANDS = ("check", "inspect", "measure", "ask", "detect", "segment", "ocr", "lines")
 
 
+class _Parser(argparse.ArgumentParser):
+    """Takes files on both sides of an option, which argparse does only on request, and not through sub-commands."""
+
+    _is_ordinary = False
+
+    def add_subparsers(self, **options: Any) -> Any:
+        self._is_ordinary = True
+        return super().add_subparsers(**options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        # Older Pythons' intermixed parser calls this again, and loses a leading `--`.
+        if self._is_ordinary or "--" in (args or ()):
+            return super().parse_known_args(args, namespace)
+        self._is_ordinary = True
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self._is_ordinary = False
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="ropewalk", description="Exact, fast positions for transformers.")
+    parser = _Parser(prog="ropewalk", description="Exact, fast positions for transformers.")
     parser.add_argument("--version", action="version", version=version("ropewalk"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in COMMANDS:
@@ -26,7 +47,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.run(options)
         sys.stdout.flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
         return 141
     except KeyboardInterrupt:
         return 130
@@ -38,7 +58,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"ropewalk {options.command}: out of memory; use a smaller model, input or batch", file=sys.stderr)
         return 1
+    finally:
+        _settle_output()
     return 0
+
+
+def _settle_output() -> None:
+    """After a closed pipe or a full disk, the flush at exit would fail again, and print a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:

@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 
 from ropewalk._errors import require
+from ropewalk.cli._plots import check_plot, save_plot
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,10 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.plot:
-        require("matplotlib", "plot")
-        if options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise ValueError(f"--plot {options.plot} must end in .png, .svg or .pdf")
+    check_plot(options.plot)
     require("transformers", "hf")
     from ropewalk._hub import read_config
     from ropewalk.hf.configs.explain import explain, in_words
@@ -28,5 +26,5 @@ def run(options: argparse.Namespace) -> None:
     if options.plot:
         from ropewalk.hf.configs.plot import draw
 
-        draw(report).savefig(options.plot)
+        save_plot(draw(report), options.plot)
     print(json.dumps(report) if options.json else in_words(report))

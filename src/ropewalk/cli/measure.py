@@ -5,8 +5,11 @@ import os
 import signal
 from pathlib import Path
 
-from ropewalk._errors import require
+from ropewalk._files import write_whole
 from ropewalk.cli import add_model_arguments
+from ropewalk.cli._plots import check_plot, save_plot
+
+_MOST_CHARACTERS = 64  # to a token; the rest of a large file is never read
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    text = _read_files(options)
+    _check_outputs(options)
+    text = _read_text(options.text, max(options.length, 1))
 
     from ropewalk import hf
     from ropewalk.hf.long.measuring import Measurement
@@ -42,28 +46,37 @@ def run(options: argparse.Namespace) -> None:
     findings = measurement.findings
     if options.save and options.save.exists():
         findings.resume(options.save)
+
+    def save() -> None:
+        if options.save:
+            write_whole(options.save, findings.to_json().encode())
+
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a job's time limit sends
     try:
-        measurement.run(progress=True, on_change=lambda: findings.save(options.save) if options.save else None)
+        measurement.run(progress=True, on_change=save)
     finally:
         signal.signal(signal.SIGTERM, previous)
         print(findings.to_json() if options.json else f"{findings.table()}\n\n{findings.verdict()}", flush=True)
         if options.plot:
             from ropewalk.hf.long.plot import draw
 
-            draw(findings, options.plot)
+            save_plot(draw(findings), options.plot)
 
 
-def _read_files(options: argparse.Namespace) -> str:
-    """Return the text, and refuse now an output that could not be written at the end."""
-    if options.plot:
-        require("matplotlib", "plot")
-        if options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise ValueError(f"--plot {options.plot} must end in .png, .svg or .pdf")
+def _check_outputs(options: argparse.Namespace) -> None:
+    """Refuse now what could not be written at the end."""
+    check_plot(options.plot)
     for path in filter(None, (options.plot, options.save)):
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise ValueError(f"{path} cannot be written; name a file in a folder that exists")
+
+
+def _read_text(path: Path, tokens: int) -> str:
     try:
-        return options.text.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(min(_MOST_CHARACTERS * tokens, 2**31))
     except UnicodeDecodeError:
-        raise ValueError(f"--text {options.text} is not UTF-8 text; convert it") from None
+        text = None
+    if text is None or "\0" in text:  # as UTF-16 has
+        raise ValueError(f"--text {path} is not UTF-8 text; convert it")
+    return text

@@ -41,6 +41,7 @@ class Comparison:
         else:
             inputs = tokenizer(prompt, return_tensors="pt")
         ids = inputs["input_ids"].to(self.stock.device)
+        trial.check_ids(self.stock, ids)
         start = 0 if self.stock.config.is_encoder_decoder else ids.shape[1]
         options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": tokens, "do_sample": False}
         written = (model.generate(input_ids=ids, **options)[0, start:] for model in (self.stock, self.patched))

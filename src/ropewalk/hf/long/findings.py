@@ -92,24 +92,18 @@ class Findings:
         usable = dict(zip(("usable_length", "usable_method"), self.best(), strict=True))
         return json.dumps(asdict(self) | usable | {"finished": self.finished, "verdict": self.verdict()})
 
-    def save(self, path: Path) -> None:
-        """Whole or not at all, whenever the process is killed."""
-        draft = path.with_name(f"{path.name}.part")
-        draft.write_text(self.to_json())
-        draft.replace(path)
-
     def resume(self, path: Path) -> None:
-        """Take over the finished methods of a saved file."""
+        """Take over the results of a saved file."""
         try:
             saved = json.loads(path.read_bytes())
-            differing = [name for name, value in self.setting.items() if saved["setting"][name] != value]
+            differing = [name for name, value in self.setting.items() if saved["setting"].get(name) != value]
             window_perplexities = {int(length): value for length, value in saved["window_perplexities"].items()}
             runs = {
                 name: Run(**run | {"points": [Point(**point) for point in run["points"]]})
                 for name, run in saved["runs"].items()
-                if run["finished"]
             }
-        except (ValueError, KeyError, TypeError, AttributeError):
+            Findings(self.setting, runs).table()  # which needs every figure to be one
+        except (ValueError, KeyError, TypeError, AttributeError, ArithmeticError, RecursionError):
             raise ValueError(f"{path} exists and holds no measurement; name another file") from None
         if differing:
             raise ValueError(f"{path} holds a measurement with another {differing[0]}; name another file")

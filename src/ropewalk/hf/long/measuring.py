@@ -21,9 +21,11 @@ from ropewalk.hf.long.findings import Findings, Point, Run, perplexity
 from ropewalk.hf.long.passkeys import Imprint, PassKey
 from ropewalk.hf.long.prefill import CHUNK, Prefilled, Progress, cached_tokens, prefill, read_chunks
 from ropewalk.hf.patching import patch, unpatch
+from ropewalk.hf.patching.trial import check_ids
 
 _TAIL = 2048
 _STRETCHES = 32
+_MOST_KEYS = 1000
 _POSITION_TABLE = re.compile(r"wpe|position|pos_enc")
 
 
@@ -55,15 +57,18 @@ class Measurement:
         trained_length: int | None = None,
     ) -> None:
         self.model, self.length, keys = model, whole("length", length), whole("keys", keys)
+        if keys > _MOST_KEYS:
+            raise ValueError(f"keys={keys} is over the limit of {_MOST_KEYS}")
         if model.config.is_encoder_decoder or not model.can_generate():
             raise UnsupportedModel(f"{type(model).__name__} is not a causal language model")
-        self.trained = self.length  # a recurrent model states none
+        self.stated = self.length  # a recurrent model states none
         with suppress(UnsupportedModel):
-            self.trained = (
-                read_trained_length(model) if trained_length is None else whole("trained_length", trained_length)
-            )
-        methods = self._methods(methods)
-        sample = prefill(model, torch.tensor([tokenizer("A few words", add_special_tokens=False)["input_ids"]])).cache
+            self.stated = read_trained_length(model)
+        self.trained = self.stated if trained_length is None else whole("trained_length", trained_length)
+        if self.trained > self.stated and self._has_position_table():
+            raise ValueError(f"trained_length={trained_length} is past the model's table of {self.stated} positions")
+        self.methods = self._methods(methods)
+        sample = prefill(model, torch.zeros(1, 3, dtype=torch.int64)).cache
         memory.check_fits(model, sample, length, min(self.trained, length), CHUNK)
         self.reread = reread or not passkeys.takes_imprints(sample)
         self.ids = _encode(tokenizer, text, length)
@@ -72,8 +77,10 @@ class Measurement:
         self.tail = min(_TAIL, self.lengths[0] // 4)
         self.depths = [(index + 0.5) / keys for index in range(keys)]
         self._plan_trials(tokenizer)
+        check_ids(model, self.ids, *(part for trial in self.trials for part in trial.key[:2]))
         setting = {
             "model": model.name_or_path,
+            "checkpoint": _fingerprint(model),
             "dtype": str(model.dtype).removeprefix("torch."),
             "text": hashlib.sha256(self.ids.numpy().tobytes()).hexdigest()[:16],
             "lengths": self.lengths,
@@ -82,7 +89,7 @@ class Measurement:
             "keys": keys,
             "reread": self.reread,
         }
-        self.findings = Findings(setting, {method: Run() for method in methods})
+        self.findings = Findings(setting, {method: Run() for method in self.methods})
 
     def _methods(self, asked: Sequence[str] | None) -> list[str]:
         is_alibi = alibi.uses_alibi(self.model)
@@ -115,7 +122,7 @@ class Measurement:
         runs = self.findings.runs
         with Progress(self.model, progress) as self._bar:
             try:
-                while waiting := [name for name, run in runs.items() if not run.finished]:
+                while waiting := [name for name in self.methods if not runs[name].finished]:
                     self._bar.expect(self._work(len(waiting)))
                     self._bar.set_description(waiting[0])
                     self._run_method(waiting[0], runs[waiting[0]], on_change)
@@ -142,7 +149,7 @@ class Measurement:
             run.note = f"not measured: {reason}"
             return
         reading = _Reading(self, run, on_change)
-        for length in self.lengths:
+        for index, length in enumerate(self.lengths):
             if length > self.trained and method == "none" and self._has_position_table():
                 run.note = f"it has no positions past {self.trained:,}"
                 return
@@ -154,9 +161,9 @@ class Measurement:
             elif length not in windows:
                 windows[length] = self._window_perplexity(length)
                 self._apply(method)
-            run.points.append(Point(length, found, windows[length], self.depths, recalled))
+            run.points[index : index + 1] = [Point(length, found, windows[length], self.depths, recalled)]
             on_change()
-            if run.points[-1].has_collapsed and length < self.length:
+            if run.points[index].has_collapsed and length < self.length:
                 run.note = f"stopped, having collapsed at {length:,}"
                 return
 
@@ -224,7 +231,7 @@ class _Reading:
             self.losses[start + 1 : stop + 1], self.cache = measurement.losses(
                 measurement.ids[:, start : stop + 1], self.cache
             )
-            if stop + 1 in ends:
+            if stop + 1 in ends and all(end <= stop for end, _ in self.run.by_position):  # or it was saved
                 self.run.by_position.append((stop + 1, self.perplexity(stop + 1 - stretch, stop + 1)))
                 self.on_change()
             for index, trial in trials.items():
@@ -250,12 +257,20 @@ class _Reading:
 
 
 def _encode(tokenizer: Any, text: str, length: int) -> Tensor:
-    ids = tokenizer(text[: 64 * length], verbose=False)["input_ids"]
-    if len(ids) < length:
-        ids = tokenizer(text, verbose=False)["input_ids"]
+    for characters in (6 * length, 16 * length, len(text)):  # a tokenizer needs hundreds of bytes for each one
+        ids = tokenizer(text[:characters], verbose=False)["input_ids"]
+        if len(ids) >= length + 64 or len(text) <= characters:  # the cut may change the last few
+            break
     if len(ids) < length:
         raise ValueError(f"the text has {len(ids):,} tokens, fewer than length={length}; pass a longer text")
     return torch.tensor([ids[:length]])
+
+
+def _fingerprint(model: Any) -> str:
+    """Of the config and a sample of the weights, since a folder's name may stay while they change."""
+    settings = {key: value for key, value in model.config.to_diff_dict().items() if key != "transformers_version"}
+    samples = [each.detach().flatten()[:: max(each.numel() // 16, 1)].tolist() for each in model.parameters()]
+    return hashlib.sha256(repr((settings, samples)).encode()).hexdigest()[:16]
 
 
 def _lengths(trained: int, length: int) -> list[int]:

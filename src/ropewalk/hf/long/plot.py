@@ -1,16 +1,14 @@
 """Draws a measurement: perplexity by position, and recall by length and depth."""
 
-from pathlib import Path
-
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ropewalk.hf.long.findings import Findings
 
 
-def draw(findings: Findings, path: Path) -> None:
-    figure = Figure(figsize=(11, 4.5), layout="constrained")
-    figure.suptitle(findings.verdict(), fontsize=10, wrap=True)
+def draw(findings: Findings) -> Figure:
+    figure = Figure(figsize=(11, 4.5), dpi=100, layout="constrained")
+    figure.suptitle(findings.verdict().replace("$", r"\$"), fontsize=10, wrap=True)
     curves, grid = figure.subplots(1, 2, width_ratios=(3, 2))
     labels: list[str] = []
     for index, (name, run) in enumerate(findings.runs.items()):
@@ -35,4 +33,4 @@ def draw(findings: Findings, path: Path) -> None:
     grid.set(xlabel="depth of the pass key, %  (o recalled, x missed)", xlim=(0, 100))
     grid.set_yticks(range(len(labels)), labels)
     grid.invert_yaxis()
-    figure.savefig(path, dpi=100)
+    return figure
