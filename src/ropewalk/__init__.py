@@ -1,6 +1,7 @@
 """Exact, fast positions for transformers."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -36,4 +37,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*__getattr__("__all__"), *_HF_NAMES])
+    # help() fetches every name that is listed.
+    return sorted([*__getattr__("__all__"), *(_HF_NAMES if find_spec("transformers") else ())])

@@ -1,4 +1,7 @@
-"""Every private name of PyTorch's that ropewalk uses. tests/kernels/test_private_names.py pins them."""
+"""Every private name of PyTorch's that ropewalk calls. tests/kernels/test_private_names.py pins them.
+
+The one that it overrides, `nn.Module._apply`, is pinned by the casts in tests/rotary/test_modules.py.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +30,11 @@ def matcher(example: torch.Tensor) -> Callable[[torch.Tensor], bool]:
     return _TensorGuards(example, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the microseconds that it first spends on torch.func's wrappers."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def version(x: torch.Tensor) -> int:
     """Rises with each write in place. An inference tensor has none."""
     return x._version
@@ -43,6 +51,15 @@ dispatch_keys = torch._C._dispatch_keys
 dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
+
+
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# Called, not traced: torch 2.10's compiler takes it to be true under torch.compile too. The mark is all that
+# torch.compiler.assume_constant_result sets, after a second spent importing the compiler.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def transform_active() -> bool:

@@ -112,6 +112,30 @@ def test_a_cpu_without_float16_compiles_its_own_code_beside_a_filled_cache(tmp_p
     assert files_used("loaded", NUMBA_CPU_NAME=None) == native
 
 
+def test_neither_an_earlier_release_nor_a_damaged_cache_is_run(tmp_path, monkeypatch):
+    from numba.core.caching import IndexDataCacheFile
+
+    def full(*arguments):
+        raise OSError("No space left on device")
+
+    def result(release):
+        source = tmp_path / "worker.py"
+        source.write_text(f"def write(begin, end, job):\n    job[0] = {release}\n")
+        names, job = {"__name__": __name__}, ctypes.c_int64()
+        exec(compile(source.read_text(), source, "exec"), names)
+        runtime.run(runtime.compile_worker(names["write"], "write"), runtime.grain(1, 1), ctypes.byref(job))
+        return job.value
+
+    assert result(1) == 1
+    with monkeypatch.context() as disk:  # which fills up between the index and the code
+        disk.setattr(IndexDataCacheFile, "_save_data", full)
+        assert result(22) == 22
+    assert result(22) == 22
+    for code in tmp_path.rglob("*.nbc"):
+        code.write_bytes(b"")
+    assert result(22) == 22
+
+
 def test_a_cache_that_cannot_be_written_is_done_without(monkeypatch):
     from numba.core.caching import FunctionCache
 

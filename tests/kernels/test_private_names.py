@@ -23,6 +23,14 @@ def test_increment_version_reaches_the_base_and_passes_over_inference_tensors():
         saved.sum().backward()
 
 
+def test_direct_apply_records_a_backward():
+    class Seven(torch.autograd.Function):
+        forward, backward = staticmethod(lambda ctx, x: x + 1), staticmethod(lambda ctx, gradient: 7 * gradient)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(private.direct_apply(Seven)(x), x)[0] == 7
+
+
 def test_version_counts_writes_through_any_view():
     x = torch.ones(2)
     before = private.version(x)
@@ -81,11 +89,24 @@ def test_transform_active():
         seen.append((private.watched(), private.transform_active()))
         return x.sum()
 
-    for call in (look, torch.vmap(look), torch.func.grad(look), lambda x: torch.jit.trace(look, x, check_trace=False)):
+    calls = [look, torch.vmap(look), torch.func.grad(look)]
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        calls.append(lambda x: torch.jit.trace(look, x, check_trace=False))
+    for call in calls:
         call(torch.ones(2))
     with forward_ad.dual_level():
         look(torch.ones(2))
-    assert seen == [(False, False), *[(True, True)] * 4]
+    assert seen == [(False, False), *[(True, True)] * len(calls)]
+
+
+def test_is_exporting_tells_export_from_compile():
+    class Look(torch.nn.Module):
+        def forward(self, x):
+            return x + private.is_exporting()
+
+    x = torch.zeros(())
+    exported = [torch.export.export(Look(), (x,), strict=strict).module() for strict in (False, True)]
+    assert [look(x) for look in (Look(), torch.compile(Look(), backend="eager"), *exported)] == [0, 0, 1, 1]
 
 
 def test_backward_is_traced_with_tracing_tensors():

@@ -117,5 +117,6 @@ def test_tracers_see_the_rotation(backend):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     rope, other = rw.axial(8), _image(3, 2)
-    for traced in (torch.jit.trace(Encoder(rope), _image(2, 3)), make_fx(Encoder(rope))(*_image(2, 3))):
-        _assert_definition(traced(*other), rope, other)
+    _assert_definition(make_fx(Encoder(rope))(*_image(2, 3))(*other), rope, other)
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        _assert_definition(torch.jit.trace(Encoder(rope), _image(2, 3))(*other), rope, other)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ropewalk._torch_private import direct_apply
 from ropewalk.kernels import op, plans, reference, routing  # a backward is routed as any other rotation is
 from ropewalk.kernels.geometry import Turn
 
@@ -65,10 +66,6 @@ class EagerRotate(torch.autograd.Function):
         return (of_table, None, *of_tensors)
 
 
-# Function.apply first spends microseconds on torch.func's wrappers, which no plan accepts.
-eager_rotate = super(torch.autograd.Function, EagerRotate).apply
-
-
 class EagerTable(torch.autograd.Function):
     """A table kernel, with gradients read off the table itself, so that no float64 angles are kept."""
 
@@ -89,3 +86,6 @@ class EagerTable(torch.autograd.Function):
         of_positions = torch.einsum("bthp,hap->bta", of_angles, frequencies) if ctx.needs_input_grad[0] else None
         of_frequencies = torch.einsum("bta,bthp->hap", positions, of_angles) if ctx.needs_input_grad[1] else None
         return of_positions, of_frequencies, None, None, None
+
+
+eager_rotate, eager_table = direct_apply(EagerRotate), direct_apply(EagerTable)

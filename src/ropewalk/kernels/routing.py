@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 
 from ropewalk._checks import one_of
-from ropewalk._torch_private import TRACING_TENSORS, transform_active, watched
+from ropewalk._torch_private import TRACING_TENSORS, is_exporting, transform_active, watched
 from ropewalk.kernels import geometry, gradients, op, plans, reference
 from ropewalk.kernels.geometry import Turn
 
@@ -110,6 +110,6 @@ def table(positions: Tensor, frequencies: Tensor, amplitude: float, adjacent: bo
     if dtype is torch.float32 and name != "reference" and is_eager(positions, frequencies):
         kernel = plans.table_kernel(name)
         if torch.is_grad_enabled() and (positions.requires_grad or frequencies.requires_grad):
-            return gradients.EagerTable.apply(positions, frequencies, amplitude, adjacent, kernel)
+            return gradients.eager_table(positions, frequencies, amplitude, adjacent, kernel)
         return kernel(positions, frequencies, amplitude, adjacent)
     return reference.table(*alike(positions, frequencies), amplitude, adjacent, dtype)

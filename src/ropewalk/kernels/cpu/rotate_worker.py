@@ -33,18 +33,13 @@ _I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _TRIPLE = types.UniTuple(types.int64, 3)
 
 
-class _Half(ir.Type):
-    def _to_string(self) -> str:
-        return "half"
-
-
 class _Vectors:
     """Emits loads, stores and arithmetic on vectors of one storage format."""
 
     def __init__(self, builder: ir.IRBuilder, storage: str, summing: bool, lanes: int) -> None:
         self.builder, self.storage, self.summing, self.lanes = builder, storage, summing, lanes
         self.real = ir.DoubleType() if storage == "float64" else ir.FloatType()
-        self.stored = {"bfloat16": _I16, "float16": _Half(), "float16_bits": _I16}.get(storage, self.real)
+        self.stored = {"bfloat16": _I16, "float16": ir.HalfType(), "float16_bits": _I16}.get(storage, self.real)
 
     def of(self, element: ir.Type) -> ir.VectorType:
         return ir.VectorType(element, self.lanes)

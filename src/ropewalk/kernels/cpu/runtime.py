@@ -7,6 +7,7 @@ share of `SHARES`, so PyTorch's stable `torch_parallel_for` can run it.
 
 import ctypes
 import mmap
+import pickle
 import sys
 import zlib
 from collections.abc import Callable
@@ -37,16 +38,18 @@ def converts_float16() -> bool:
 
 def compile_worker(function: Callable[..., None], *variant: object) -> ctypes.c_void_p:
     """Compile a worker, or load it from Numba's disk cache."""
-    from numba import cfunc, types
+    from numba import __version__, cfunc, types
 
     # Symbols and cache files go by name, so variants of one closure need names of their own. So do CPUs: Numba
     # numbers their files in one index, and two machines that share a home folder can race for the same number.
-    parts = (*variant, f"{zlib.crc32(repr(_target()).encode()):x}")
+    # So do releases: Numba writes the index first, and until the code follows, it points at the last release's.
+    sources = b"".join(Path(file).read_bytes() for file in (__file__, function.__code__.co_filename))
+    parts = (*variant, f"{zlib.crc32(sources + repr((__version__, _target())).encode()):x}")
     function.__name__ = function.__qualname__ = "_".join(map(str, parts)).replace("-", "minus")
     signature = types.void(types.int64, types.int64, types.CPointer(types.int64))
     try:
         worker = cfunc(signature, cache=True, error_model="numpy")(function)
-    except (RuntimeError, OSError):  # no folder for the cache, or no room in it
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # no folder, no room, or a damaged file
         worker = cfunc(signature, error_model="numpy")(function)
     _compiled.append(worker)
     return ctypes.c_void_p(worker.address)
