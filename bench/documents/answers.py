@@ -25,8 +25,8 @@ _QUESTION_TOKENS = 100
 
 
 def _answer_after(prefix, prompts, tokenizer, question):
-    tokens = prefix.continue_from(prompts.closing(question))
-    return write_answer(tokens, tokenizer, {tokenizer.eos_token_id}, ANSWER_TOKENS)[0]
+    with prefix.continue_from(prompts.closing(question)) as tokens:
+        return write_answer(tokens, tokenizer, {tokenizer.eos_token_id}, ANSWER_TOKENS)[0]
 
 
 def cut_at_window(loaded, path):

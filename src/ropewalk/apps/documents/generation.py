@@ -1,7 +1,7 @@
 """Greedy decoding after a prefix whose cache can serve any number of questions."""
 
-import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,11 +21,13 @@ class Prefix:
             if type(layer) is DynamicLayer and layer.keys is not None:
                 self._cache.layers[index] = _RoomyLayer(layer, room)
 
-    def continue_from(self, ids: list[int]) -> Iterator[int]:
-        """The likeliest next token after the prefix and `ids`, without end. The prefix stays as it is."""
-        # Sliding and recurrent layers cannot be cropped afterwards, so they are copied; they are small.
-        layers = getattr(self._cache, "layers", ())
-        cache = copy.deepcopy(self._cache, {id(each): copy.copy(each) for each in layers if type(each) is _RoomyLayer})
+    @contextmanager
+    def continue_from(self, ids: list[int]) -> Iterator[Iterator[int]]:
+        """The likeliest next tokens after the prefix and `ids`, without end. Afterwards the prefix is as it was."""
+        with hf.branch(self._cache) as cache:
+            yield self._tokens(cache, ids)
+
+    def _tokens(self, cache: Any, ids: list[int]) -> Iterator[int]:
         while True:
             cache, logits = hf.prefill(self._model, torch.tensor([ids]), cache=cache)
             ids = [int(logits.argmax())]

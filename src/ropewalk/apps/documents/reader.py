@@ -14,7 +14,6 @@ from ropewalk.apps.documents.choosing import Chooser
 from ropewalk.apps.documents.generation import Prefix, write_answer
 from ropewalk.apps.documents.library import Documents, Files, Source
 from ropewalk.apps.documents.prompts import Prompts
-from ropewalk.hf.long.extend import read_trained_length
 
 PASSAGE_TOKENS = 256
 ANSWER_TOKENS = 256
@@ -108,8 +107,8 @@ class Reader:
                 f"context={self.context} leaves {max(room, 0)} tokens for the documents, after the question and"
                 f" {self.answer_tokens} for the answer; raise it, or shorten those"
             )
-        tokens = self._read(ids).continue_from(closing)
-        text, has_ended = write_answer(tokens, self._tokenizer, self._ends, self.answer_tokens, on_text)
+        with self._read(ids).continue_from(closing) as tokens:
+            text, has_ended = write_answer(tokens, self._tokenizer, self._ends, self.answer_tokens, on_text)
         if not has_ended:
             notes.append(f"the answer was stopped at {self.answer_tokens} tokens; --answer-tokens allows more")
         share = sum(len(each.text) for each in chosen.values()) / sum(len(each.text) for each in passages)
@@ -142,7 +141,7 @@ def _load(source: str | os.PathLike[str] | tuple[Any, Any], device: str | None, 
 
 def _set_context(model: Any, context: int | None) -> int:
     try:
-        trained = read_trained_length(model)
+        trained = hf.read_trained_length(model)
     except rw.UnsupportedModel:
         trained = context or 0
     is_assumed = model.config.model_type == "bloom" and not getattr(model.config, "seq_length", None)
