@@ -1,6 +1,7 @@
 """Files and tiny models for the tests."""
 
 import random
+import zipfile
 
 import docx
 import torch
@@ -62,6 +63,39 @@ def write_pdf(path, items, font="Helvetica", head="Ropeworks handbook", **option
 def markup(text):
     """A Word element."""
     return parse_xml(text.replace(">", f" {nsdecls('w')}>", 1))
+
+
+def word_members(body, **parts):
+    """The least that Word opens, but for its content types. `parts` are such as styles and numbering."""
+    kinds = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+
+    def links(targets):
+        each = "".join(f'<Relationship Type="{kinds}/{kind}" Target="{name}"/>' for kind, name in targets.items())
+        return f"<Relationships>{each}</Relationships>"
+
+    return {
+        "_rels/.rels": links({"officeDocument": "word/document.xml"}),
+        "word/_rels/document.xml.rels": links({name: f"{name}.xml" for name in parts} | {"image": "../NULL"}),
+        **{
+            f"word/{name}.xml": f"<w:{name} {nsdecls('w')}>{inside}</w:{name}>"
+            for name, inside in (parts | {"document": f"<w:body>{body}</w:body>"}).items()
+        },
+    }
+
+
+def write_zip(path, members):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return path
+
+
+def write_word(path, body, **parts):
+    return write_zip(path, word_members(body, **parts))
+
+
+def paragraph(text, properties="", after=""):
+    return f"<w:p><w:pPr>{properties}</w:pPr><w:r><w:t>{text}</w:t></w:r>{after}</w:p>"
 
 
 def numbered_word_document():

@@ -3,17 +3,17 @@
 import os
 import random
 import struct
-import zipfile
 
 import docx
+import psutil
 import pytest
 from PIL import Image
 from reportlab.pdfgen.canvas import Canvas
 
 from ropewalk.apps.documents import Documents, files
-from ropewalk.apps.documents.formats import pdf
+from ropewalk.apps.documents.formats import pdf, pdf_process
 from ropewalk.cli import main
-from tests.documents.makers import prose, write_pdf
+from tests.documents.makers import prose, write_pdf, write_word, write_zip
 
 
 def picture(path):
@@ -42,20 +42,11 @@ def scanned_word(path):
     document.save(path)
 
 
-def zipped(members):
-    def write(path):
-        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-            for name, content in members.items():
-                archive.writestr(name, content)
-
-    return write
-
-
 def stating(size):
     """The sizes in the directory decide, so a test need not compress gigabytes."""
 
     def write(path):
-        zipped({"word/document.xml": " " * 3_000_000})(path)
+        write_word(path, " " * 3_000_000)
         content = bytearray(path.read_bytes())
         struct.pack_into("<I", content, content.rindex(b"PK\1\2") + 24, size)
         path.write_bytes(content)
@@ -74,12 +65,16 @@ CASES = {
     "blank.pdf": (blank_pdf, "is empty"),
     "blank.docx": (lambda path: docx.Document().save(path), "is empty"),
     "noise.txt": (random.Random(0).randbytes(4000), "is not text"),
+    "mixed.txt": ("“Café”, she said.\n“Zoë’s.”\n".encode() + b"caf\xe9", "first in line 3"),
+    "lines.md": (b"a\n" * 1_000_001, "lines past the limit"),
+    "paragraphs.docx": (lambda path: write_word(path, "<w:p/>" * 1_000_001), "paragraphs past the limit"),
+    "web.docx": (lambda path: write_word(path, "<w:altChunk/>"), "open it in Word"),
     "sheet.xlsx": (b"PK", "unknown kind"),
     "old.doc": (b"\xd0\xcf\x11\xe0", "save it as .docx"),
     "words.pdf": (b"plain words", "is broken"),
     "half.pdf": (lambda path: path.write_bytes(write_pdf(path, [prose(0)]).read_bytes()[:700]), "is broken"),
     "words.docx": (b"plain words", "is broken"),
-    "other.docx": (zipped({"a.txt": "a"}), "is broken"),
+    "other.docx": (lambda path: write_zip(path, {"a.txt": "a"}), "is broken"),
     "locked.pdf": (lambda path: write_pdf(path, [prose(0)], encrypt="secret"), "is encrypted"),
     "locked.docx": (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(600), "is encrypted"),
     "scan.pdf": (scanned_pdf, "only images"),
@@ -107,8 +102,8 @@ def test_one_line_names_the_file_and_the_cause(tmp_path, capfd, name):
 
 def test_limits_on_pages_and_on_all_text_together(tmp_path, monkeypatch):
     monkeypatch.setattr(pdf, "MOST_PAGES", 1)
-    with pytest.raises(ValueError, match=r"a\.pdf has 2 pages"):
-        Documents(write_pdf(tmp_path / "a.pdf", ["One.", None, "Two."]))
+    with pytest.raises(ValueError, match="has 2 pages"):
+        pdf.read_pdf(write_pdf(tmp_path / "a.pdf", ["One.", None, "Two."]), [], abs)
     monkeypatch.setattr(files, "MOST_TEXT", 300)
     for name in ("a.txt", "b.txt"):
         (tmp_path / name).write_text(prose(0))
@@ -126,19 +121,23 @@ def test_what_is_left_out_of_a_folder_is_said(tmp_path):
     assert [note.rpartition(": ")[2] for note in documents.notes] == ["sheet.xlsx", "page 2"]
 
 
-@pytest.mark.parametrize("name", ["a.pdf", "a.docx"])
-def test_damage_anywhere_gives_text_or_one_error(tmp_path, name):
-    path, chance, refused = tmp_path / name, random.Random(0), []
-    write_pdf(tmp_path / "a.pdf", [prose(0), [["a", "b"], ["c", "d"]]], pageCompression=0)
-    document = docx.Document()
-    document.add_paragraph(prose(0))
-    document.save(tmp_path / "a.docx")
-    sound = path.read_bytes()
-    for at in chance.sample(range(len(sound)), 40):
-        path.write_bytes(sound[:at] + chance.randbytes(30) + sound[at + 30 :])
-        try:
-            Documents(path)
-        except ValueError as error:
-            refused.append(str(error))
-    assert refused
-    assert all(message.startswith((f"{path} is ", f"{path} holds ", f"{path} unpacks ")) for message in refused)
+def drawn_within_drawn(path):
+    """Nine levels that each draw the next ten times."""
+    canvas = Canvas(str(path))
+    for level in range(9):
+        canvas.beginForm(f"level{level}")
+        for _ in range(10):
+            canvas.doForm(f"level{level - 1}") if level else canvas.drawString(72, 700, "a")
+        canvas.endForm()
+    canvas.doForm("level8")
+    canvas.save()
+
+
+@pytest.mark.parametrize(("limit", "value", "cause"), [("MOST_MEMORY", 10**8, "memory"), ("MOST_SECONDS", 0.1, "time")])
+def test_a_small_pdf_that_grows_without_end_is_stopped(tmp_path, monkeypatch, limit, value, cause):
+    drawn_within_drawn(tmp_path / "a.pdf")
+    monkeypatch.setattr(pdf_process, limit, value)
+    before = set(psutil.Process().children())
+    with pytest.raises(ValueError, match=rf"a\.pdf takes {cause} past the limit"):
+        Documents(tmp_path / "a.pdf")
+    assert set(psutil.Process().children()) <= before

@@ -42,6 +42,9 @@ def named(documents, question):
         ("What is the first part of the process?", []),
         ("Which is the part a user sees?", []),
         ("What are the prices?", []),
+        ("The first, second, and last chapters", ["1", "2", "5"]),
+        ("last, " * 60, []),
+        ("sectıon 3", []),
     ],
 )
 def test_parts_that_a_question_names(manual, question, starts):
@@ -79,6 +82,10 @@ def test_a_file_or_an_outer_part_says_which_is_meant(tmp_path):
     assert len(documents.sources("What is new in chapter 1?")) == 2
     assert documents.find("What is new in chapter 1?").notes[0].startswith("4 parts have that number")
     assert [each.quote for each in documents.sources("chapter 1 of part 2 in the old lease")] == ["old_lease 21."]
+    assert [each.quote for each in documents.sources("chapters 1 and 2 of part 2 in old_lease.txt")] == [
+        "old_lease 21.",
+        "old_lease 22.",
+    ]
 
 
 def test_search_knows_word_forms_accents_and_chinese(read):

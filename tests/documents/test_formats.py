@@ -3,6 +3,7 @@
 import re
 
 import docx
+import pypdfium2 as pdfium
 import pytest
 from docx.opc.packuri import PackURI
 from docx.opc.part import Part
@@ -16,7 +17,17 @@ from ropewalk.apps.documents.formats.text import read_markdown, read_text
 from ropewalk.apps.documents.numbering import read_number, write_number
 from ropewalk.apps.documents.parts import size, squash
 from ropewalk.apps.documents.passages import cut_passages, write_out
-from tests.documents.makers import markup, numbered_word_document, prose, put_in_list, write_pdf
+from tests.documents.makers import (
+    markup,
+    numbered_word_document,
+    paragraph,
+    prose,
+    put_in_list,
+    word_members,
+    write_pdf,
+    write_word,
+    write_zip,
+)
 
 BODY = prose(0)
 
@@ -57,7 +68,7 @@ def test_headings_of_plain_text(read, text, expected):
 def test_markdown(read):
     rows = "".join(f"| rope {n} | {n} metres |\n" for n in range(90))
     documents = read(
-        "---\ntitle: Notes\n---\n# The *first* `one`\n```\n# a comment\n\nChapter 9\n```\n\n"
+        "--- \nlast-title: Notes\n--- \n# The *first* `one`\n```\n# a comment\n\nChapter 9\n```\n\n"
         f"Lengths\n-------\n| name | length |\n|---|---|\n{rows}\n[^1]: footnote\n",
         "notes.md",
     )
@@ -182,6 +193,25 @@ def test_pdf_columns_are_read_one_after_the_other(tmp_path):
     assert text_of(Documents(tmp_path / "a.pdf")).split() == " ".join(columns[0] + columns[1]).split()
 
 
+@pytest.mark.parametrize("place", ["turned", "upside down", "moved"])
+def test_a_pdf_page_reads_the_same_however_it_is_placed(tmp_path, place):
+    path = write_pdf(tmp_path / "a.pdf", [(18, "1 Fibres"), BODY, [["Fibre", "MPa"], ["Hemp", "550"]], prose(1)])
+    source, placed = pdfium.PdfDocument(path), pdfium.PdfDocument.new()
+    form, matrix = source.page_as_xobject(0, placed).as_pageobject(), pdfium.PdfMatrix()
+    turn = {"turned": 90, "upside down": 180}.get(place, 0)
+    matrix = matrix.rotate(turn, ccw=True).translate(*[500 * (place == "moved")] * 2)
+    form.transform(matrix)
+    page = placed.new_page(1, 1)
+    page.insert_obj(form)
+    page.set_mediabox(*matrix.on_rect(*source[0].get_bbox()))
+    page.set_rotation(turn)
+    page.gen_content()
+    placed.save(tmp_path / "b.pdf")
+    plain, read = Documents(path), Documents(tmp_path / "b.pdf")
+    assert (text_of(read), outline(read)) == (text_of(plain), outline(plain))
+    assert "| Hemp | 550 |" in text_of(read)
+
+
 def test_pdf_words_broken_at_line_ends_are_mended(tmp_path):
     path = write_pdf(tmp_path / "a.pdf", ["Good rope needs man-<br/>agement of its hand-<br/>laid yarn, laid by hand."])
     assert "management of its hand-laid yarn" in text_of(Documents(path))
@@ -225,6 +255,33 @@ def test_word_numbers_tables_changes_and_notes(tmp_path):
     assert (
         documents.passages[-1].text == "| Kind |  | Price |\n| Sisal | raw | 7 |\n\nPay in six days.\n\nNote: Weekdays."
     )
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_word_shows_what_a_reader_sees(tmp_path, is_strict):
+    listed = '<w:outlineLvl w:val="0"/><w:numPr><w:numId w:val="1"/></w:numPr>'
+    hidden = "<w:r><w:rPr><w:vanish/></w:rPr><w:t>Hidden.</w:t></w:r>"
+    ruby = "<w:r><w:ruby><w:rt><w:r><w:t>shéng</w:t></w:r></w:rt>"
+    ruby += "<w:rubyBase><w:r><w:t>绳</w:t></w:r></w:rubyBase></w:ruby></w:r>"
+    body = [paragraph("Terms", listed), paragraph("Hemp ", after=hidden + ruby)]
+    body += [paragraph("", f"{listed}<w:rPr><w:del/></w:rPr>"), paragraph("Fees", listed), paragraph("Tar.")]
+    numbering = (  # as for a list style
+        '<w:abstractNum w:abstractNumId="0"><w:numStyleLink w:val="S"/></w:abstractNum>'
+        '<w:abstractNum w:abstractNumId="1"><w:styleLink w:val="S"/><w:lvl w:ilvl="0"><w:lvlText w:val="%1."/></w:lvl>'
+        '</w:abstractNum><w:num w:numId="1"><w:abstractNumId w:val="0"/></w:num>'
+    )
+    members = word_members("".join(body), numbering=numbering)
+    spaces = "schemas.openxmlformats.org/wordprocessingml/2006", "purl.oclc.org/ooxml/wordprocessingml"
+    members = {name: text.replace(*spaces) if is_strict else text for name, text in members.items()}
+    documents = Documents(write_zip(tmp_path / "a.docx", members))
+    assert (outline(documents), text_of(documents)) == (["1. Terms", "2. Fees"], "Hemp 绳\n\nTar.")
+
+
+def test_what_a_file_holds_once_is_not_repeated(tmp_path, read):
+    body = paragraph("Hemp.", after='<w:r><w:footnoteReference w:id="1"/></w:r>' * 3)
+    path = write_word(tmp_path / "a.docx", body, footnotes=f'<w:footnote w:id="1">{paragraph("Raw.")}</w:footnote>')
+    assert text_of(Documents(path)) == "Hemp.\n\nNote: Raw."
+    assert outline(read(f"{prose(0, 9)}\n---\n\n{BODY}", "rule.md")) == []
 
 
 def test_word_with_only_bold_headings(tmp_path):

@@ -8,25 +8,26 @@ from ropewalk._errors import require
 for _package in (
     "bm25s",
     "charset_normalizer",
-    "docx",
+    "lxml",
     "markdown_it",
     "opencc",
     "pdfplumber",
+    "psutil",
     "Stemmer",
     "transformers",
 ):
     require(_package, "documents")
 
-from ropewalk.apps.documents.library import Documents, Source  # noqa: E402
-
 if TYPE_CHECKING:
+    from ropewalk.apps.documents.library import Documents, Source
     from ropewalk.apps.documents.reader import Answer, Reader, Reading
 
 __all__ = ["Answer", "Documents", "Reader", "Reading", "Source"]
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that a file that cannot be read is reported without waiting for torch.
+    # On first use: a bad file is reported without waiting for torch, and the process for PDFs needs none of these.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("ropewalk.apps.documents.reader"), name)
+    home = "library" if name in ("Documents", "Source") else "reader"
+    return getattr(import_module(f"{__name__}.{home}"), name)

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from ropewalk.apps.documents.formats.pdf import read_pdf
+from ropewalk.apps.documents.formats.pdf_process import PdfProcess
 from ropewalk.apps.documents.formats.text import read_markdown, read_text
 from ropewalk.apps.documents.formats.word import read_word
 from ropewalk.apps.documents.parts import MOST_TEXT, Passage, size
@@ -26,14 +27,13 @@ def read_files(paths: Iterable[str | os.PathLike[str]], notes: list[str], progre
         raise ValueError("files is empty; name a file or a folder")
     passages, total = [], 0
     form = "{desc}{percentage:3.0f}%|{bar}| {elapsed}"
-    with tqdm(
-        total=len(found), disable=None if progress is None else not progress, leave=False, bar_format=form
-    ) as bar:
+    is_hidden = None if progress is None else not progress
+    with tqdm(total=len(found), disable=is_hidden, leave=False, bar_format=form) as bar, closing(PdfProcess()) as pdfs:
         for path in found.values():
             bar.set_description(f"reading {path.name}")
             remarks: list[str] = []
             try:
-                read = _read(path, remarks, bar)
+                read = _read(path, remarks, bar, pdfs)
                 total += sum(size(passage.text) for passage in read)
                 if total > MOST_TEXT:
                     raise ValueError(f"brings the text past the limit of {MOST_TEXT // 10**6} MB; name fewer files")
@@ -68,7 +68,7 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def _read(path: Path, notes: list[str], bar: tqdm) -> list[Passage]:
+def _read(path: Path, notes: list[str], bar: tqdm, pdfs: PdfProcess) -> list[Passage]:
     kind = path.suffix.lower()
     if kind not in _KINDS:
         remedy = "save it as .docx" if kind in (".doc", ".rtf", ".odt") else f"use one of {', '.join(_KINDS)}"
@@ -82,7 +82,7 @@ def _read(path: Path, notes: list[str], bar: tqdm) -> list[Passage]:
     if not length:
         raise ValueError("is empty")
     if kind == ".pdf":
-        blocks = read_pdf(path, notes, bar.update)
+        blocks = pdfs.read(path, notes, bar.update)
     else:
         blocks = {".docx": read_word, ".md": read_markdown, ".markdown": read_markdown}.get(kind, read_text)(path)
         bar.update()

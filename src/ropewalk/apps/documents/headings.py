@@ -24,7 +24,9 @@ _UNNUMBERED = re.compile(
     r"|references|bibliography|glossary|appendix|acknowledge?ments)\.?|序言?|前言|引言|楔子|尾[声聲]|[后後][记記]|目[录錄]"
 )
 _PAGE_NUMBER = re.compile(r"(?<=\S)(?:\s?(?P<leader>[.…·](?: ?[.…·]){3,}) ?|\s+)(?:\d{1,4}|[ivx]{1,5})$")
+_LAST = re.compile(r"[\divx]")  # of a page number; a quick test before the slow one
 _LONGEST_TITLE = 130  # bytes
+_LONGEST_MARKED = 300  # characters; more is a paragraph in a heading's style, or with a rule under it
 _FOUND_LEVELS = {"part": 100, "chapter": 101, "appendix": 101, "section": 102}  # below any that a file marks
 _LOWEST = 200
 
@@ -59,7 +61,7 @@ def starts_with_label(line: str) -> bool:
 def is_title(text: str) -> bool:
     """Whether it is short, and does not end as a sentence or a piece of one does."""
     text = one_line(text)
-    return size(text) <= _LONGEST_TITLE and not re.search(r"[,;:，；：。．]$|[a-z][.!?][\"'”’]?$|——$", text)
+    return size(text) <= _LONGEST_TITLE and not re.search(r"[,;:，；：。．]$|[a-z][.!?][\"'”’]?$|——$", text[-3:])
 
 
 def is_labelled_title(text: str) -> bool:
@@ -76,7 +78,7 @@ def is_labelled_title(text: str) -> bool:
 
 def find_headings(blocks: list[Block]) -> list[Block]:
     """The same text, with a level on each block that reads as a heading, and tables of contents marked."""
-    blocks = [replace(block) for block in blocks]
+    blocks = [replace(block, level=block.level if len(block.text) < _LONGEST_MARKED else None) for block in blocks]
     _mark_contents(blocks)
     marked = sum(block.level is not None for block in blocks)
     plain = [block for block in blocks if not (block.level or block.is_table or block.is_code or block.is_contents)]
@@ -99,7 +101,10 @@ def find_headings(blocks: list[Block]) -> list[Block]:
 
 
 def _label(text: str) -> re.Match[str] | None:
-    return next(filter(None, (pattern.match(text) for pattern in _LABELS)), None)
+    for pattern in _LABELS:
+        if match := pattern.match(text):
+            return match
+    return None
 
 
 def _level(heading: Heading) -> int:
@@ -114,7 +119,7 @@ def _mark_contents(blocks: list[Block]) -> None:
     titles = {squash(block.text) for block in blocks if len(block.text) < 300}
     for block in blocks:
         lines = [one_line(line) for line in block.text.splitlines()] if len(block.text) < 20_000 else []
-        ends = [(line, _PAGE_NUMBER.search(line)) for line in lines if len(line) < 300]
+        ends = [(line, _PAGE_NUMBER.search(line)) for line in lines if len(line) < 300 and _LAST.match(line[-1:])]
         entries = [line for line, end in ends if end and (end["leader"] or _names_heading(line[: end.start()], titles))]
         if 2 * len(entries) > len(lines) and not block.level:
             block.is_contents = True
@@ -163,7 +168,8 @@ def _follows(earlier: list[str], later: list[str]) -> bool:
 
 def _unmark_listed_chapters(blocks: list[Block]) -> None:
     """A list of the chapters without page numbers: each comes again later, and here has no text."""
-    labels = [(heading.kind, heading.number) for heading in (read_heading(block.text[:200]) for block in blocks)]
+    headings = (read_heading(block.text if block.level else "") for block in blocks)
+    labels = [(heading.kind, heading.number) for heading in headings]
     remaining = Counter(label for label, block in zip(labels, blocks, strict=True) if block.level)
     found = [block.level if (block.level or 0) >= _FOUND_LEVELS["part"] else None for block in blocks]
     for index, (block, label) in enumerate(zip(blocks, labels, strict=True)):

@@ -14,12 +14,13 @@ _DIGITS = "零一二三四五六七八九"
 _UNITS = {"千": 1000, "百": 100, "十": 10}
 _ROMAN = {"C": 100, "XC": 90, "L": 50, "XL": 40, "X": 10, "IX": 9, "V": 5, "IV": 4, "I": 1}
 
+# With the flag "a", or Turkish dotted and dotless i and the long s would match, and then be unknown words.
 _TENS_FIRST = f"(?:(?:{_TENS.replace(' ', '|')})[- ])?"
-CARDINAL = rf"(?i:{_TENS_FIRST}(?:{'|'.join(_CARDINALS)}))\b"
-ORDINAL = rf"(?i:{_TENS_FIRST}(?:{'|'.join(_ORDINALS)})|\d{{1,4}}(?:st|nd|rd|th))\b"
+CARDINAL = rf"(?ai:{_TENS_FIRST}(?:{'|'.join(_CARDINALS)}))\b"
+ORDINAL = rf"(?ai:{_TENS_FIRST}(?:{'|'.join(_ORDINALS)})|\d{{1,4}}(?:st|nd|rd|th))\b"
 ROMAN = r"(?=[CLXVI])C{0,3}(?:XC|XL|L?X{0,3})(?:IX|IV|V?I{0,3})(?<=[CLXVI])(?![A-Za-z])"
 CHINESE = f"[{_DIGITS}〇○两兩十百千]{{1,7}}"
-DOTTED = r"(?:[A-Z]\.?)?\d{1,4}(?:\.\d{1,3})*(?!\d)"
+DOTTED = r"(?:[A-Z]\.?)?\d{1,4}(?:\.\d{1,3}){0,9}(?!\d)"
 NUMBER = rf"(?:{DOTTED}|{CARDINAL}|{ROMAN}|[A-Z](?![A-Za-z])|{CHINESE})"
 
 _WORDS = {
@@ -35,7 +36,7 @@ _KINDS = {word: kind for kind, words in _WORDS.items() for word in words.split()
 def words_for(*kinds: str, chinese: bool = False) -> str:
     """A pattern for the words that name these kinds of part."""
     words = [word for word, kind in _KINDS.items() if kind in kinds and (word > "\u3000") == chinese]
-    return f"(?i:{'|'.join(map(re.escape, sorted(words, key=len, reverse=True)))})"
+    return f"(?ai:{'|'.join(map(re.escape, sorted(words, key=len, reverse=True)))})"
 
 
 def kind_of(word: str) -> str:
@@ -74,5 +75,5 @@ def write_number(value: int, style: str) -> str:
         tens, ones = divmod(value, 10)
         text = (_DIGITS[tens] * (tens > 1) + "十" * (tens > 0) + _DIGITS[ones]).rstrip("零")
     else:
-        text = f"{value:02}" if style == "decimalZero" else str(value)
+        text = {"decimalZero": f"{value:02}", "none": ""}.get(style, str(value))
     return text.lower() if style.startswith("lower") else text

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 MOST_TEXT = 20_000_000  # bytes, of all files together
+MOST_LINES = 1_000_000  # of a text file, or paragraphs of a Word file
 HAN = "\u3007\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
 _SENTENCE_END = re.compile(
     r"""(?<!\b[A-Z])(?<!\b[MD]r)(?<!\bMrs)(?<!\bSt)(?<!\bNo)(?<!\bvs)(?<!\.[a-z])(?<!^\d)[.!?]["'”’)\]]*\s+(?![a-z\s])"""

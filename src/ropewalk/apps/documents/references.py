@@ -8,15 +8,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ropewalk.apps.documents.numbering import CHINESE, DOTTED, NUMBER, ORDINAL, kind_of, read_number, words_for
-from ropewalk.apps.documents.parts import HAN, Heading, Passage, squash
+from ropewalk.apps.documents.parts import HAN, Heading, Passage, one_line, squash
 
 _KINDS = ("part", "chapter", "appendix", "section", "page")
 _WORD, _HAN_WORD = words_for(*_KINDS), words_for(*_KINDS, chinese=True)
-_RANGE = r"\s*(?:[-–—~至到]|\b(?:to|through)\b)\s*"
-_AND = r"\s*(?:,\s*(?:and |or )?|[&、和与與及或]|\b(?:and|or|with|versus|vs\.?) )\s*"
+# Spaces in a question are single, lists are bounded, and no text matches in two ways; so matching takes linear time.
+_RANGE = r" ?(?:[-–—~至到]|\b(?:to|through)\b) ?"
+_AND = r"(?:(?: ?, ?| ?\b)(?:and|or) | ?[,&、和与與及或] ?| ?\b(?:with|versus|vs\.?) )"
+_MORE = "{0,99}"
+_DECIMAL = r"(?<!\d)(?<!\d\.)\d{1,4}(?:\.\d{1,3}){1,9}"
 _SMALL = r"(?:[a-z]|[ivx]{2,5})(?![A-Za-z'.]\w|[A-Za-z])"  # as in "appendix b"
 _ITEM = rf"(?:{NUMBER}|{_SMALL})"
 _HAN_ITEM = rf"(?:{DOTTED}|{CHINESE})"
+_PLACE = f"(?:{ORDINAL}|last|final)"
 _JOIN = f"(?:{_RANGE}|{_AND})"
 _HAN_LEADING = f"{words_for('appendix', chinese=True)}|章[节節]|[条條]款|卷"
 _BEFORE_BARE = r"(?i:does|do|in|of|to|and|with|from|under|between|explain|compare|summari[sz]e)"
@@ -25,14 +29,14 @@ _PATTERNS = [
     for pattern in (
         # sections 3 to 5
         rf"(?<![A-Za-z])(?P<word>{_WORD})(?P<plural>[sS])?(?:\.?\s+|\.|(?<![A-Za-z])|(?=\d))"
-        rf"(?P<numbers>{_ITEM})(?P<more>(?:{_JOIN}{NUMBER})*)",
+        rf"(?P<numbers>{_ITEM})(?P<more>(?:{_JOIN}{NUMBER}){_MORE})",
         # the first and last chapters
-        rf"\b(?P<numbers>(?:(?:{ORDINAL}|last|final){_JOIN}?)+) (?P<word>{_WORD})s?\b",
-        rf"第\s*(?P<numbers>{_HAN_ITEM}(?:{_JOIN}第?\s*{_HAN_ITEM})*)\s*(?P<word>{_HAN_WORD})",
-        rf"(?P<word>{_HAN_LEADING})\s*(?P<numbers>{_ITEM}(?:{_AND}{_ITEM})*)",
-        rf"(?P<numbers>最[后後]一?|\d+(?:\.\d+)+)\s*(?P<word>{_HAN_WORD})",
+        rf"\b(?P<numbers>{_PLACE}(?:{_JOIN}{_PLACE}){{0,9}}) (?P<word>{_WORD})s?\b",
+        rf"第\s*(?P<numbers>{_HAN_ITEM}(?:{_JOIN}(?:第 ?)?{_HAN_ITEM}){_MORE})\s*(?P<word>{_HAN_WORD})",
+        rf"(?P<word>{_HAN_LEADING})\s*(?P<numbers>{_ITEM}(?:{_AND}{_ITEM}){_MORE})",
+        rf"(?P<numbers>最[后後]一?|{_DECIMAL})\s*(?P<word>{_HAN_WORD})",
         # a bare 4.2, but not "version 4.2" or "4.2 million"
-        rf"(?:^|(?<=[{HAN},])(?<!版本)|\b{_BEFORE_BARE} )\s*(?P<numbers>\d+(?:\.\d+)+)"
+        rf"(?:^|(?<=[{HAN},])(?<!版本)|\b{_BEFORE_BARE} )\s*(?P<numbers>{_DECIMAL})"
         r"(?!\.?\d|\s*(?:%|[倍万亿元版]|[mb]illion|percent|times))",
     )
 ]
@@ -62,82 +66,87 @@ class Outline:
                 self.headings.setdefault(heading, []).append(index)
             if passages[index].page:
                 self.pages.setdefault(str(passages[index].page), []).append(index)
+        self._numbered: dict[str | None, dict[str, list[Heading]]] = {}  # by kind and number
+        self._under: dict[str, list[Heading]] = {}  # 4.2.1 is under 4 and under 4.2
+        self._titled: dict[str, list[Heading]] = {}
+        for heading in self.headings:
+            self._titled.setdefault(heading.name, []).append(heading)
+            if number := heading.number:
+                numbers = self._numbered.setdefault(heading.kind, {})
+                numbers.setdefault(number, []).append(heading)
+                numbers |= {} if "." in number else {"last": [heading]}
+                for dot in re.finditer(r"\.", number) if heading.kind == "section" else ():
+                    self._under.setdefault(number[: dot.start()], []).append(heading)
 
     def numbered(self, kind: str, number: str) -> list[Part]:
         if kind == "page":
             number = list(self.pages)[-1] if number == "last" and self.pages else number
             return [Part(f"page {number}", self.pages[number])] if number in self.pages else []
         # People call a section a chapter, and a chapter a section, where the document has only the one.
-        kinds = {heading.kind for heading in self.headings}
         others = {"chapter": "section", "section": "chapter"}
-        own = kind if kind in kinds else others.get(kind, kind)
-        headings = [heading for heading in self.headings if heading.kind == own and heading.number]
-        if number == "last":
-            found = [heading for heading in headings if "." not in str(heading.number)][-1:]
-        else:
-            found = [heading for heading in headings if heading.number == number]
+        found = self._numbered.get(kind if kind in self._numbered else others.get(kind), {}).get(number)
         if found:
             top = min(heading.level for heading in found)
             return [Part(heading.title, self.headings[heading]) for heading in found if heading.level == top]
-        children = [
-            index
-            for heading, indices in self.headings.items()
-            if heading.kind == "section" and str(heading.number).startswith(f"{number}.")
-            if kind in others or (kind == "appendix" and number[0].isalpha())
-            for index in indices
-        ]
+        has_sections = kind in others or (kind == "appendix" and number[0].isalpha())
+        children = [index for each in self._under.get(number, ()) if has_sections for index in self.headings[each]]
         return [Part(f"{kind} {number}", sorted(set(children)))] if children else []
 
     def titled(self, question: str) -> list[Part]:
         """Those whose name is in quotation marks, or beside a word such as "section"."""
         found, letters = [], squash(question)
-        for heading in self.headings:
-            if not squash(heading.name) or squash(heading.name) not in letters:
+        for title, headings in self._titled.items():
+            if not squash(title) or squash(title) not in letters:
                 continue
-            name = r"[\W_]*".join(map(re.escape, re.findall(rf"[{HAN}]|[^\W_{HAN}]+", heading.name)))
+            name = r"[\W_]*".join(map(re.escape, re.findall(rf"[{HAN}]|[^\W_{HAN}]+", title)))
             word = r"\b(?:(?:sub)?sections?|chapters?|appendix|heading|clause|under)"
             pattern = (
                 rf"{word}(?: (?:on|about|called|titled|entitled|named))?(?: the)?\W+{name}(?![a-z])"
                 rf"|(?<![a-z]){name}\W*(?:{word}(?<!under)|(?:的|[这這]?一|[这這])?(?:章|小?[节節]|部分))"
                 rf"|[\"'“‘「《]{name}\W?[\"'”’」》]"
             )
-            if squash(heading.name).strip("s") in ("preface", "introduction", "conclusion", "epilogue", "appendix"):
+            if squash(title).strip("s") in ("preface", "introduction", "conclusion", "epilogue", "appendix"):
                 pattern += rf"|\bthe {name}(?! (?:of|to)\b)"
             if match := re.search(pattern, question, re.IGNORECASE):
-                found.append((match.span(), heading))
+                found.append((match.span(), headings))
         return [
             Part(heading.title, self.headings[heading])
-            for (start, stop), heading in found
+            for (start, stop), headings in found
             if not any(left <= start and stop <= right and right - left > stop - start for (left, right), _ in found)
+            for heading in headings
         ]
 
 
 def find_named(question: str, outlines: Sequence[Outline]) -> Named:
-    rest = unicodedata.normalize("NFKC", question)
+    rest = one_line(unicodedata.normalize("NFKC", question))
     outlines, rest = _named_files(rest, outlines)
-    groups, missing = [], []
+    named: dict[tuple[str, str], list[Part]] = {}
+    missing = []
     for pattern in _PATTERNS:
         for match in list(pattern.finditer(rest)):
             word = match.groupdict().get("word")
             kind, is_reference = kind_of(word or "section"), False
             for number, is_certain in _numbers(match):
-                found = [part for outline in outlines for part in outline.numbered(kind, number)]
-                groups += [found] if found else []
+                if (found := named.get((kind, number))) is None:
+                    found = named[kind, number] = [part for each in outlines for part in each.numbered(kind, number)]
                 if not found and word and is_certain:
                     missing.append(f"page {number}" if kind == "page" else f"heading for {kind} {number}")
                 is_reference = is_reference or bool(found)
             if is_reference:
                 rest = rest[: match.start()] + " " * len(match[0]) + rest[match.end() :]
-    groups += [[part] for outline in outlines for part in outline.titled(rest)]
-    return Named(_narrow(groups), missing, rest if groups else question)
+    groups = [*filter(None, named.values()), *([part] for outline in outlines for part in outline.titled(rest))]
+    return Named(_narrow(groups), list(dict.fromkeys(missing)), rest if groups else question)
 
 
 def _named_files(question: str, outlines: Sequence[Outline]) -> tuple[Sequence[Outline], str]:
     """The files that the question names, in full or by two words of a longer name; or else all."""
-    named, rest = [], question
+    named, rest, asked = [], question, question.casefold()
     for outline in outlines if len(outlines) > 1 else ():
-        path = Path(outline.file)
-        words = [f"(?<![a-z0-9]){re.escape(word)}(?![a-z0-9])" for word in re.findall(r"[^\W_]+", path.stem)]
+        path = Path(unicodedata.normalize("NFKC", outline.file))  # macOS keeps accents apart from their letters
+        own = re.findall(r"[^\W_]+", path.stem)
+        if sum(word.casefold() in asked for word in own) < min(len(own), 2):
+            continue  # a pattern for each of a thousand files would take seconds
+        words = [f"(?<![a-z0-9]){re.escape(word)}(?![a-z0-9])" for word in own]
         forms = [re.escape(path.name), *([r"[\W_]+".join(words)] if len(path.stem) > 3 else [])]
         if len(words) > 2:
             forms += [rf"(?:the|of|in) {one}[\W_]+{other}" for one, other in combinations(words, 2)]
@@ -180,10 +189,18 @@ def _between(first: str, last: str) -> list[str]:
 
 def _narrow(groups: list[list[Part]]) -> list[list[Part]]:
     """In "chapter 1 of part 2", the part only says which chapter 1 is meant."""
-    for inner in (group for group in groups if len(group) > 1):
-        for outer in (group for group in groups if group is not inner):
-            within = {index for part in outer for index in part.passages}
-            inside = [part for part in inner if within.issuperset(part.passages)]
-            if 0 < len(inside) < len(inner):
-                return _narrow([inside if group is inner else group for group in groups if group is not outer])
-    return groups
+    holders: dict[int, set[int]] = {}  # for each passage, the groups that it is in
+    for place, group in enumerate(groups):
+        for index in (index for part in group for index in part.passages):
+            holders.setdefault(index, set()).add(place)
+    narrowed, used = list(groups), set()
+    for place, group in enumerate(groups):
+        outers = [set.intersection(*(holders[index] for index in part.passages)) for part in group]
+        kept = list(zip(group, outers, strict=True))
+        for outer in sorted(set.union(*outers)) if place not in used else ():
+            inside = [each for each in kept if outer in each[1]]
+            if 0 < len(inside) < len(kept):
+                kept = inside
+                used.add(outer)
+        narrowed[place] = [part for part, _ in kept]
+    return [group for place, group in enumerate(narrowed) if place not in used]

@@ -1,34 +1,33 @@
-"""PDF: lines and their fonts from PDFium, in the order they are drawn, and ruled tables from pdfplumber."""
+"""PDF: lines and their fonts from PDFium, in the order they are drawn."""
 
 import logging
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from ctypes import c_int, create_string_buffer
+from itertools import repeat
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
-import pdfplumber
 import pypdfium2 as pdfium
-from pdfplumber.utils.exceptions import MalformedPDFException, PdfminerException
 from pypdfium2 import raw
 
+from ropewalk.apps.documents.formats.pdf_tables import RULE, Box, find_tables
 from ropewalk.apps.documents.formats.typesetting import BREAK, Line, find_blocks, join_lines
 from ropewalk.apps.documents.parts import MOST_TEXT, Block, table_text
 
 MOST_PAGES = 5000
-_RULE = 3  # points; anything thicker is a fill
-_MOST_PATHS = 3000  # a page with more is a drawing, in which a search for tables would take minutes
+_TURNS = [(1, 0, 0, 1), (0, 1, -1, 0), (-1, 0, 0, -1), (0, -1, 1, 0)]  # that set upright text turned clockwise
 
-# Or Python prints its warnings on fonts and colours, which do not matter to rules.
-logging.getLogger("pdfminer").addHandler(logging.NullHandler())
+# Or Python prints its warnings on bookmarks that go in circles, which it passes over.
+logging.getLogger("pypdfium2").addHandler(logging.NullHandler())
 
 
 def read_pdf(path: Path, notes: list[str], advance: Callable[[float], object]) -> list[Block]:
     try:
-        with ExitStack() as stack:
-            document = stack.enter_context(closing(pdfium.PdfDocument(path)))
+        with closing(pdfium.PdfDocument(path)) as document:
             if len(document) > MOST_PAGES:
                 raise ValueError(f"has {len(document):,} pages, past the limit of {MOST_PAGES:,}; split it")
             pages, scans, characters = [], [], 0
@@ -38,7 +37,7 @@ def read_pdf(path: Path, notes: list[str], advance: Callable[[float], object]) -
                     characters += text.count_chars()
                     if characters > MOST_TEXT:
                         raise ValueError(f"holds text past the limit of {MOST_TEXT // 10**6} MB; split it")
-                    pages.append(_read_page(path, page, text, number, notes))
+                    pages.append(_read_page(page, text, number))
                     if not pages[-1] and any(page.get_objects()):
                         scans.append(number)
                 advance(1 / len(document))
@@ -55,22 +54,32 @@ def read_pdf(path: Path, notes: list[str], advance: Callable[[float], object]) -
     return find_blocks(pages, titles)
 
 
-def _read_page(path: Path, page: Any, text: Any, number: int, notes: list[str]) -> list[Line]:
-    lines = list(_lines(text, number, page.get_bbox()))
-    try:
-        tables = _tables(path, page, number) if lines and _has_rules(page) else []
-    except (PdfminerException, MalformedPDFException):
-        notes.append(f"tables on page {number} were read as plain lines")
-        return lines
-    for (left, bottom, right, top), rows in tables:
-        inside = [line for line in lines if bottom < line.middle < top and left - _RULE < line.left < right]
-        cells = [
-            [join_lines(_clean(text.get_text_bounded(*box)).splitlines()) if box else "" for box in row] for row in rows
-        ]
-        if inside and sum(any(row) for row in cells) > 1:
-            table = inside[0]._replace(text=table_text(cells), is_table=True, is_margin=False)
-            lines = [table if line is inside[0] else line for line in lines if line is inside[0] or line not in inside]
+def _read_page(page: Any, text: Any, number: int) -> list[Line]:
+    turn = _turn(text)
+    upright, back = pdfium.PdfMatrix(*_TURNS[turn]), pdfium.PdfMatrix(*_TURNS[-turn])
+
+    def box_of(index: int) -> Box:
+        return upright.on_rect(*text.get_charbox(index, loose=True))
+
+    def cell(box: Box | None) -> str:
+        return join_lines(_clean(text.get_text_bounded(*back.on_rect(*box))).splitlines()) if box else ""
+
+    lines = list(_lines(text, number, upright.on_rect(*page.get_bbox()), box_of))
+    for (left, bottom, right, top), rows in find_tables(page, upright) if lines else ():
+        inside = [bottom < line.middle < top and left - RULE < line.left < right for line in lines]
+        cells = [list(map(cell, row)) for row in rows] if any(inside) else []
+        if sum(map(any, cells)) > 1:
+            first = inside.index(True)
+            lines[first] = lines[first]._replace(text=table_text(cells), is_table=True, is_margin=False)
+            lines = [line for index, line in enumerate(lines) if index == first or not inside[index]]
     return lines
+
+
+def _turn(text: Any) -> int:
+    """By how many right angles most of the text is drawn turned, as it is on a landscape page of a portrait file."""
+    count = text.count_chars()
+    angles = (raw.FPDFText_GetCharAngle(text, index) for index in range(0, count, count // 20 + 1))
+    return mode([*(round(angle / (math.pi / 2)) % 4 for angle in angles if angle >= 0), 0])
 
 
 def _clean(text: str) -> str:
@@ -80,31 +89,30 @@ def _clean(text: str) -> str:
     return re.sub("[\0-\x08\u200b]", "", re.sub("[\uf000-\uf0ff]", "•", text))
 
 
-def _lines(text: Any, number: int, box: tuple[float, ...]) -> Iterator[Line]:
+def _lines(text: Any, number: int, box: Box, box_of: Callable[[int], Box]) -> Iterator[Line]:
     # By index, as get_text_range may leave characters out, and then no longer agrees with the other calls.
-    codes = (raw.FPDFText_GetUnicode(text, index) for index in range(text.count_chars()))
+    codes = map(raw.FPDFText_GetUnicode, repeat(text.raw), range(text.count_chars()))
     characters = "".join(chr(code) if code < 0x110000 else "\ufffd" for code in codes)
-    for match in re.finditer(r"[^\s\0](?:[^\r\n]*\S)?", re.sub("\r\n", lambda end: _line_end(text, end), characters)):
+    characters = re.sub("\r\n", lambda end: _line_end(end, box_of), characters)
+    for match in re.finditer(r"[^\s\0](?:[^\r\n]*\S)?", characters):
         whole = match[0].encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         if not (content := _clean(whole).strip()):
             continue
         letters = [match.start() + each.start() for each in re.finditer(r"\w", match[0])] or [match.start()]
         fonts = [_font(text, index) for index in (letters[0], letters[len(letters) // 2], letters[-1])]
-        left, bottom, _, top = text.get_charbox(match.start(), loose=True)
-        _, last_bottom, right, last_top = text.get_charbox(match.end() - 1, loose=True)
+        left, bottom, _, top = box_of(match.start())
+        _, last_bottom, right, last_top = box_of(match.end() - 1)
         middle, size = (bottom + top) / 2, sorted(size for size, _ in fonts)[1]
         is_margin = not 0.1 < (middle - box[1]) / max(box[3] - box[1], 1) < 0.9
         is_bold = all(is_bold for _, is_bold in fonts)
         yield Line(content, number, size, is_bold, left, right, middle, (last_bottom + last_top) / 2, is_margin)
 
 
-def _line_end(text: Any, end: re.Match[str]) -> str:
+def _line_end(end: re.Match[str], box_of: Callable[[int], Box]) -> str:
     """On a page that it takes for vertical writing, PDFium ends a line after each letter. Keeps the length."""
     if not 0 < end.start() < len(end.string) - 2:
         return end[0]
-    (_, bottom, right, top), (left, lower, _, upper) = (
-        text.get_charbox(i, loose=True) for i in (end.start() - 1, end.end())
-    )
+    (_, bottom, right, top), (left, lower, _, upper) = box_of(end.start() - 1), box_of(end.end())
     gap, height = left - right, top - bottom
     if abs(lower + upper - bottom - top) > height / 2 or gap < -height / 2:
         return end[0]
@@ -117,38 +125,4 @@ def _font(text: Any, index: int) -> tuple[float, bool]:
     raw.FPDFText_GetMatrix(text, index, matrix)
     raw.FPDFText_GetFontInfo(text, index, name, len(name), c_int())
     size = abs(raw.FPDFText_GetFontSize(text, index)) * math.hypot(matrix.c, matrix.d)
-    return round(2 * size) / 2, bool(re.search(rb"(?i)bold|black|-medi|cmbx", name.value))
-
-
-def _has_rules(page: Any) -> bool:
-    """pdfplumber takes thirty times as long as PDFium over a page, so it sees only those that may have a table."""
-    paths, upright = list(page.get_objects([raw.FPDF_PAGEOBJ_PATH])), 0
-    for path in paths if len(paths) < _MOST_PATHS else ():
-        left, bottom, right, top = path.get_bounds()
-        is_stroked = c_int()
-        raw.FPDFPath_GetDrawMode(path, c_int(), is_stroked)
-        if top - bottom > 2 * _RULE and (is_stroked.value or right - left < _RULE):
-            upright += max(raw.FPDFPath_CountSegments(path) // 4, 1)
-    return upright > 1
-
-
-def _tables(path: Path, page: Any, number: int) -> list[tuple[Any, list[list[Any]]]]:
-    """The box of each, and of each of its cells, in PDFium's coordinates."""
-
-    def is_rule(item: dict[str, Any]) -> bool:
-        return item["object_type"] != "char" and (item.get("stroke") or min(item["width"], item["height"]) < _RULE)
-
-    with pdfplumber.open(path, pages=[number]) as document:
-        if not document.pages or page.get_rotation():
-            return []
-        height = document.pages[0].height
-        found = document.pages[0].filter(is_rule).find_tables()
-
-    def flip(box: Any) -> Any:
-        return box and (box[0], height - box[3], box[2], height - box[1])
-
-    return [
-        (flip(table.bbox), [list(map(flip, row.cells)) for row in table.rows])
-        for table in found
-        if len(table.columns) > 1
-    ]
+    return round(2 * size) / 2 if size < 1e6 else 0, bool(re.search(rb"(?i)bold|black|-medi|cmbx", name.value))

@@ -32,11 +32,12 @@ class Line(NamedTuple):
 
 
 def join_lines(lines: Iterable[str]) -> str:
-    text = ""
+    pieces = [""]
     for line in filter(None, map(str.strip, lines)):
-        is_tight = not text or (_WIDE.match(text[-1]) and _WIDE.match(line)) or re.search(rf"\w[-{BREAK}]$", text[-2:])
-        text += line if is_tight else f" {line}"
-    return text
+        end = pieces[-1][-2:]
+        is_tight = not end or (_WIDE.match(end[-1]) and _WIDE.match(line)) or re.search(rf"\w[-{BREAK}]$", end)
+        pieces.append(line if is_tight else f" {line}")
+    return "".join(pieces)
 
 
 def find_blocks(pages: list[list[Line]], bookmarks: set[tuple[int, str]]) -> list[Block]:
@@ -71,8 +72,9 @@ def find_blocks(pages: list[list[Line]], bookmarks: set[tuple[int, str]]) -> lis
     ranks = sorted({line.size for line in found.values()}, reverse=True)
     # A title, or a cover's line, is no part's heading: it comes first, in a size that is hardly used again.
     uses = Counter(line.size for line in found.values() if line.page > 1)
+    total = uses.total()
     for index, line in found.items():
-        is_cover = line.page == 1 and uses.total() > 3 and uses[line.size] <= uses.total() // 20
+        is_cover = line.page == 1 and total > 3 and uses[line.size] <= total // 20
         if not is_cover or starts_with_label(line.text):
             blocks[index].level = 1 + ranks.index(line.size)
     # A running head that names the current chapter would start it again on each page.
@@ -94,7 +96,7 @@ def _mend_words(blocks: list[Block]) -> None:
         is_compound = f"{start}-{end}" in words or (start + end not in words and {start, end} <= words)
         return match[1] + "-" * (is_compound or not (start.isalpha() and match[2][0].islower())) + match[2]
 
-    for block in blocks:
+    for block in (block for block in blocks if BREAK in block.text):
         block.text = re.sub(rf"\b(\w+){BREAK}(\w+)", mend, block.text).replace(BREAK, "-")
 
 
@@ -121,10 +123,11 @@ def _paragraphs(lines: list[Line], body: float, bookmarks: set[tuple[int, str]])
     steps = [one.end_middle - other.middle for one, other in pairwise(lines) if one.size == other.size == body]
     steps = sorted(step for step in steps if 0.8 * body < step < 3 * body)
     leading = (median_low(steps[: len(steps) // 2 + 1]) if steps else 1.2 * body) / max(body, 1)
-    groups = [[lines[0]]]
+    groups, right = [[lines[0]]], lines[0].right
     for last, line in pairwise(lines):
         step, is_large = last.end_middle - line.middle, line.size >= body + 1
-        width = max(each.right for each in (*groups[-1], line)) - min(last.left, line.left)
+        right = max(right, line.right)
+        width = right - min(last.left, line.left)
         is_short = (
             (last.right - last.left < 0.7 * width or last.text[-1] == "；") and not is_large and step > 0.5 * line.size
         )
@@ -137,5 +140,6 @@ def _paragraphs(lines: list[Line], body: float, bookmarks: set[tuple[int, str]])
         )
         if differs or is_apart or is_short or is_marked or starts or last.is_bold != line.is_bold:
             groups.append([])
+            right = line.right
         groups[-1].append(line)
     return groups

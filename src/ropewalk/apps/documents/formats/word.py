@@ -1,117 +1,100 @@
-"""Word: paragraphs, tables and notes, with the numbers that Word shows but does not store."""
+"""Word: paragraphs, tables and notes, as they are shown with tracked changes accepted."""
 
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import docx
-from docx.opc.exceptions import OpcError
-from docx.oxml import parse_xml
-from docx.oxml.ns import nsmap, qn
 from lxml import etree
 
+from ropewalk.apps.documents.formats.word_lists import Lists
+from ropewalk.apps.documents.formats.word_package import Refusal, W, first, read_parts, select
 from ropewalk.apps.documents.headings import is_title
-from ropewalk.apps.documents.numbering import write_number
 from ropewalk.apps.documents.parts import Block, table_text
 
-LARGEST_UNPACKED = 300_000_000  # bytes
-LARGEST_MARKUP = 50_000_000  # bytes; parsed, it takes over ten times as much
-_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # holds encrypted documents, and those of Word 2003
-_SPACES = {"w": nsmap["w"], "m": nsmap["m"], "mc": "http://schemas.openxmlformats.org/markup-compatibility/2006"}
-_SHOWN = "[not(ancestor::w:del or ancestor::w:moveFrom or ancestor::mc:Fallback)]"
-_PLAIN_RUNS = ".//w:r[normalize-space(w:t)][not(w:rPr/w:b[not(@w:val='0' or @w:val='false')])]"
-_MARKS = {qn("w:tab"): "\t", qn("w:br"): "\n", qn("w:cr"): "\n", qn("w:noBreakHyphen"): "-"}
-
-
-@lru_cache
-def _query(path: str) -> Any:
-    return etree.XPath(path, namespaces=_SPACES)
-
-
-_PIECES = _query(
+_ON = "[not(@w:val='0' or @w:val='false')]"
+# w:rt is the pronunciation that is printed over Chinese characters.
+_SHOWN = (
+    "[not(ancestor::w:del or ancestor::w:moveFrom or ancestor::mc:Fallback or ancestor::w:rt"
+    f" or parent::w:r/w:rPr/w:vanish{_ON})]"
+)
+_PLAIN_RUNS = f".//w:r[normalize-space(w:t)][not(w:rPr/w:b{_ON})]"
+_PIECES = (
     ".//*[self::w:t or self::m:t or self::w:footnoteReference or self::w:endnoteReference or self::w:p"
     f" or parent::w:r and (self::w:tab or self::w:br or self::w:cr or self::w:noBreakHyphen)]{_SHOWN}"
 )
-_BREAKS = _query(f".//*[self::w:t or self::w:lastRenderedPageBreak or self::w:br[@w:type='page']]{_SHOWN}")
+_BREAKS = f".//*[self::w:t or self::w:lastRenderedPageBreak or self::w:br[@w:type='page']]{_SHOWN}"
+_MARKS = {f"{W}tab": "\t", f"{W}br": "\n", f"{W}cr": "\n", f"{W}noBreakHyphen": "-"}
+_SETTINGS = {name: f"w:pPr//w:{name}[not(ancestor::w:pPrChange)]/@w:val" for name in ("outlineLvl", "numId", "ilvl")}
+_DEEPEST_STYLE = 20  # of styles based on one another, which may go in a circle
 
 
 def read_word(path: Path) -> list[Block]:
-    with path.open("rb") as file:
-        if file.read(4) == _COMPOUND_FILE:
-            raise ValueError("is encrypted, or in the old .doc format; save it as .docx without a password")
     try:
-        _check_sizes(path)
-        try:
-            reader = _WordReader(docx.Document(str(path)))
-            blocks = reader.read()
-        except (ValueError, KeyError, AttributeError, TypeError, OpcError, etree.LxmlError) as error:
-            raise zipfile.BadZipFile from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RecursionError, OSError):
+        reader = _WordReader(read_parts(path))
+        blocks = reader.read()
+    except Refusal:
+        raise
+    except (
+        *(zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OSError, etree.LxmlError),
+        *(ValueError, LookupError, AttributeError, TypeError, RecursionError),
+    ):
         raise ValueError("is broken, or not a Word document") from None
-    if not any(block.text.strip() for block in blocks) and _values(reader.body, ".//w:drawing | .//w:pict"):
+    if reader.has("altChunk"):
+        raise ValueError("holds text that Word converts only on opening; open it in Word, and save it again")
+    if not any(block.text.strip() for block in blocks) and (reader.has("drawing") or reader.has("pict")):
         raise ValueError("holds only images; run OCR on it first")
     return blocks
 
 
-def _check_sizes(path: Path) -> None:
-    with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-        if any(member.flag_bits & 1 for member in members):
-            raise ValueError("is encrypted; save a copy without the password")
-        markup = [member for member in members if not re.match("word/(media|embeddings|fonts)/", member.filename)]
-        for chosen, limit, what in ((members, LARGEST_UNPACKED, ""), (markup, LARGEST_MARKUP, " of markup")):
-            if (total := sum(member.file_size for member in chosen)) > limit:
-                raise ValueError(f"unpacks to {total / 1e6:,.0f} MB{what}, past the limit of {limit // 10**6} MB")
-        # Reads in small pieces, so a member that understates its size fails here, before it is unpacked at once.
-        if archive.testzip():
-            raise zipfile.BadZipFile
-
-
-def _values(element: Any, path: str) -> list[Any]:
-    return [] if element is None else _query(path)(element)
-
-
 def _children(element: Any, *tags: str) -> Iterator[Any]:
     """Also those inside content controls and other wrappers."""
-    for child in element:
-        if child.tag in map(qn, tags):
+    for child in element.iterchildren(*(W + tag for tag in (*tags, "sdt", "sdtContent", "customXml", "ins"))):
+        if child.tag.removeprefix(W) in tags:
             yield child
-        elif child.tag in map(qn, ("w:sdt", "w:sdtContent", "w:customXml", "w:ins")):
+        else:
             yield from _children(child, *tags)
 
 
+def _own_settings(element: Any) -> dict[str, str]:
+    return {name: value for name, path in _SETTINGS.items() for value in select(element, path)}
+
+
+def _read_styles(part: Any) -> dict[str, dict[str, str]]:
+    """The name and the settings of each, with those of the styles that it is based on."""
+    styles = {style.get(f"{W}styleId"): style for style in select(part, "w:style[@w:styleId]")}
+    own = {key: (_own_settings(style), first(style, "w:basedOn/@w:val")) for key, style in styles.items()}
+
+    def inherited(key: str, depth: int = 0) -> dict[str, str]:
+        return inherited(own[key][1], depth + 1) | own[key][0] if key in own and depth < _DEEPEST_STYLE else {}
+
+    return {key: inherited(key) | {"name": first(each, "w:name/@w:val", "").lower()} for key, each in styles.items()}
+
+
 class _WordReader:
-    def __init__(self, document: Any) -> None:
-        self.body = document.element.body
-        self._styles = {style.get(qn("w:styleId")): style for style in _values(document.styles.element, "w:style")}
-        parts = {
-            name: parse_xml(link.target_part.blob)
-            for link in (*document.part.rels.values(), *document.part.package.rels.values())
-            if (name := link.reltype.rpartition("/")[2])
-            in ("numbering", "footnotes", "endnotes", "extended-properties")
-        }
-        self._numbering = parts.get("numbering")
+    def __init__(self, parts: dict[str, Any]) -> None:
+        self._body = select(parts["officeDocument"], "w:body")[0]
+        self._styles, self._lists = _read_styles(parts.get("styles")), Lists(parts.get("numbering"))
         self._notes = {
-            (f"{note.tag}Reference", note.get(qn("w:id"))): note
+            (f"{note.tag}Reference", note.get(f"{W}id")): note
             for name in ("footnotes", "endnotes")
             for note in parts.get(name, ())
         }
-        self._stated_pages = _values(parts.get("extended-properties"), "*[local-name()='Pages']/text()")
-        self._counts: dict[str, dict[int, int]] = {}
-        self._started: set[tuple[str, int]] = set()
+        self._stated_pages = select(parts.get("extended-properties"), "*[local-name()='Pages']/text()")
         self._page, self._after_break = 1, False
+
+    def has(self, tag: str) -> bool:
+        return self._body.find(f".//{W}{tag}") is not None
 
     def read(self) -> list[Block]:
         blocks, bold = [], []
-        for element in _children(self.body, "w:p", "w:tbl"):
+        for element in _children(self._body, "p", "tbl"):
             notes: list[Any] = []
-            if element.tag == qn("w:p"):
+            if element.tag == f"{W}p":
                 blocks.append(self._paragraph(element, notes))
-                if blocks[-1].text and is_title(blocks[-1].text) and not _values(element, _PLAIN_RUNS):
+                if blocks[-1].text and is_title(blocks[-1].text) and not select(element, _PLAIN_RUNS):
                     bold.append(blocks[-1])
             else:
                 blocks += self._table(element, notes)
@@ -120,35 +103,36 @@ class _WordReader:
             for block in bold:
                 block.level = 1
         # Word records where it last broke the pages, but not all of them, and other programs record none.
-        if self._stated_pages != [str(self._page)] or not _values(self.body, ".//w:lastRenderedPageBreak"):
+        if self._stated_pages != [str(self._page)] or not self.has("lastRenderedPageBreak"):
             for block in blocks:
                 block.page = None
         return blocks
 
     def _paragraph(self, element: Any, notes: list[Any]) -> Block:
-        styles = self._inherited(element)
-        name = next(iter(_values(styles[1], "w:name/@w:val")), "").lower() if styles[1:] else ""
-        named, outline = re.fullmatch(r"heading (\d)", name), self._setting(styles, "w:outlineLvl")
-        level = int(named[1]) if named else int(outline) + 1 if outline not in (None, "9") else None
-        text = self._text(element, notes).strip()
-        label = self._label(styles)
+        settings = self._styles.get(first(element, "w:pPr/w:pStyle/@w:val"), {}) | _own_settings(element)
+        name, outline = settings.get("name", ""), settings.get("outlineLvl", "9")
+        named = re.fullmatch(r"heading (\d)", name)
+        level = int(named[1]) if named else int(outline) + 1 if outline != "9" else None
+        text, label = self._text(element, notes).strip(), ""
+        if "numId" in settings and not select(element, "w:pPr/w:rPr/*[self::w:del or self::w:moveFrom]"):
+            label = self._lists.count(int(settings["numId"]), int(settings.get("ilvl", 0)))
         text = f"{label} {text}".strip() if text else ""
-        return Block(text, self._turn_pages(element), level if len(text) < 300 else None, is_contents=name[:3] == "toc")
+        return Block(text, self._turn_pages(element), level, is_contents=name[:3] == "toc")
 
     def _table(self, element: Any, notes: list[Any]) -> list[Block]:
         pages: dict[int, list[list[str]]] = {}
-        for row in _children(element, "w:tr"):
+        for row in _children(element, "tr"):
             cells, start = [], self._page
             firsts, lasts = [], []
-            for cell in _children(row, "w:tc"):
+            for cell in _children(row, "tc"):
                 self._page = start  # each cell of a row that spans two pages records the same break
                 parts = [
-                    [self._paragraph(child, notes)] if child.tag == qn("w:p") else self._table(child, notes)
-                    for child in _children(cell, "w:p", "w:tbl")
+                    [self._paragraph(child, notes)] if child.tag == f"{W}p" else self._table(child, notes)
+                    for child in _children(cell, "p", "tbl")
                 ]
                 blocks = [block for part in parts for block in part]
                 cells.append(" ".join(block.text for block in blocks))
-                cells += [""] * (min(int(next(iter(_values(cell, "w:tcPr/w:gridSpan/@w:val")), 1)), 63) - 1)
+                cells += [""] * (min(int(first(cell, "w:tcPr/w:gridSpan/@w:val", 1)), 63) - 1)
                 firsts.append(blocks[0].page or start if blocks else start)
                 lasts.append(self._page)
             self._page = max(lasts, default=start)
@@ -157,68 +141,19 @@ class _WordReader:
 
     def _text(self, element: Any, notes: list[Any]) -> str:
         pieces = []
-        for piece in _PIECES(element):
-            if (note := self._notes.get((piece.tag, piece.get(qn("w:id"))))) is not None:
+        for piece in select(element, _PIECES):
+            if (note := self._notes.pop((piece.tag, piece.get(f"{W}id")), None)) is not None:
                 notes.append(note)
-            pieces.append("\n" if piece.tag == qn("w:p") else _MARKS.get(piece.tag, piece.text or ""))
+            pieces.append("\n" if piece.tag == f"{W}p" else _MARKS.get(piece.tag, piece.text or ""))
         return "".join(pieces)
 
     def _turn_pages(self, element: Any) -> int:
         """The page on which its text starts."""
-        first = None
-        for mark in _BREAKS(element):
-            if mark.tag == qn("w:t"):
-                first = first or self._page
-            elif mark.tag == qn("w:br") or not self._after_break:  # a typed break is recorded again after it
+        start = None
+        for mark in select(element, _BREAKS):
+            if mark.tag == f"{W}t":
+                start = start or self._page
+            elif mark.tag == f"{W}br" or not self._after_break:  # a typed break is recorded again after it
                 self._page += 1
-            self._after_break = mark.tag == qn("w:br")
-        return first or self._page
-
-    def _inherited(self, paragraph: Any) -> list[Any]:
-        """The paragraph, its style, and those that the style is based on."""
-        chain, names = [paragraph], _values(paragraph, "w:pPr/w:pStyle/@w:val")
-        while names and (style := self._styles.get(names[0])) is not None and style not in chain:
-            chain.append(style)
-            names = _values(style, "w:basedOn/@w:val")
-        return chain
-
-    @staticmethod
-    def _setting(chain: list[Any], path: str) -> Any:
-        return next((value for element in chain for value in _values(element, f"w:pPr/{path}/@w:val")), None)
-
-    def _label(self, chain: list[Any]) -> str:
-        """Count this paragraph in its list, and return its number or bullet."""
-        number, depth = (
-            int(self._setting(chain, "w:numPr/w:numId") or 0),
-            int(self._setting(chain, "w:numPr/w:ilvl") or 0),
-        )
-        own = f"w:num[@w:numId={number}]"
-        if not number or not (shared := _values(self._numbering, f"{own}/w:abstractNumId/@w:val")):
-            return ""
-
-        def setting(level: int, name: str, default: str) -> str:
-            homes = (f"{own}/w:lvlOverride", f"w:abstractNum[@w:abstractNumId={int(shared[0])}]")
-            found = (_values(self._numbering, f"{home}/w:lvl[@w:ilvl={level}]/w:{name}/@w:val") for home in homes)
-            return next(filter(None, found), [default])[0]
-
-        if setting(depth, "numFmt", "decimal") == "bullet":
-            return "-"
-        counts = self._counts.setdefault(shared[0], {})
-        restart = _values(self._numbering, f"{own}/w:lvlOverride[@w:ilvl={depth}]/w:startOverride/@w:val")
-        if restart and (own, depth) not in self._started:
-            counts[depth] = int(restart[0])
-        else:
-            counts[depth] = counts[depth] + 1 if depth in counts else int(setting(depth, "start", "1"))
-        self._started.add((own, depth))
-        for deeper in [level for level in counts if level > depth]:
-            del counts[deeper]
-        is_legal = _values(
-            self._numbering, f"w:abstractNum[@w:abstractNumId={int(shared[0])}]/w:lvl[@w:ilvl={depth}]/w:isLgl"
-        )
-
-        def shown(match: re.Match[str]) -> str:
-            level = int(match[1]) - 1
-            count = counts.setdefault(level, int(setting(level, "start", "1")))
-            return write_number(min(count, 9999), "decimal" if is_legal else setting(level, "numFmt", "decimal"))
-
-        return re.sub(r"%(\d)", shown, setting(depth, "lvlText", ""))
+            self._after_break = mark.tag == f"{W}br"
+        return start or self._page
