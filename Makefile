@@ -5,7 +5,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfi
 
 .PHONY: run test oldest lint bench census
 
-run: .venv/ready
+run: .venv/hf
 	$(BIN)/ropewalk check $(MODEL)
 
 test: .venv/ready
@@ -27,9 +27,14 @@ bench: .venv/ready
 census: .venv/ready
 	$(BIN)/python -m tests.families.census
 
-# Without a GPU, install the release that the CPU figures were measured on.
-.venv/ready: pyproject.toml
+# Without a GPU, install the release that the CPU figures were measured on, where it exists.
+.venv/hf: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "transformers needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	nvidia-smi -L >/dev/null 2>&1 || $(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[all,dev]'
+	nvidia-smi -L >/dev/null 2>&1 || $(BIN)/pip install --quiet 'torch==2.13.0; python_version < "3.15"'
+	$(BIN)/pip install --quiet --editable '.[hf]'
+	touch $@
+
+.venv/ready: .venv/hf
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
