@@ -1,7 +1,10 @@
+import errno
 import json
+import random
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from ropewalk.apps import perception
+from ropewalk.apps.perception.config import Config
 from ropewalk.cli import main
 from tests.perception.checkpoints import picture
 from tests.perception.test_images import enormous, truncated
@@ -100,6 +104,19 @@ def test_an_interruption_keeps_what_is_done(ropewalk, monkeypatch):
     assert (status, [record["file"] for record in json.loads(out)]) == (130, ["a.png"])
 
 
+def test_a_full_disk_keeps_the_earlier_drawing_and_the_results(ropewalk, tmp_path, monkeypatch):
+    def save(image, path, **options):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "out.png").write_bytes(b"earlier")
+    monkeypatch.setattr(Image.Image, "save", save)
+    status, out, err = ropewalk("detect", "300m", "a.png", "-q", "car", "--json", "--draw", "out.png")
+    assert (status, err[-1]) == (1, "ropewalk detect: out.png cannot be written: No space left on device")
+    assert json.loads(out)
+    assert (tmp_path / "out.png").read_bytes() == b"earlier"
+
+
 def test_drawings_of_images_with_one_name_stay_apart(ropewalk, tmp_path):
     shutil.copy("b.jpg", "a.jpg")
     ropewalk("detect", "300m", "a.png", "a.jpg", "-q", "car", "--draw", "out")
@@ -171,6 +188,18 @@ def test_a_bad_checkpoint_gets_one_line(ropewalk, folders, tmp_path, damage, mes
     status, out, (line,) = ropewalk("ocr", "model", "a.png")
     assert (status, out) == (1, "")
     assert message in line
+
+
+def test_any_value_in_the_config_loads_or_is_refused(folders, tmp_path):
+    folder, chance = shutil.copytree(folders["perception"], tmp_path / "model"), random.Random(0)
+    sound, loaded = (folder / "config.json").read_text(), 0
+    values = [None, 0, -1, 2, 1.5, 1e308, float("nan"), True, "x", [1], {"a": 1}]
+    for key in [*vars(Config(())), "architectures", "model_type", "do_segmentation"]:
+        for value in [10**30, *chance.sample(values, 3)]:
+            (folder / "config.json").write_text(json.dumps(json.loads(sound) | {key: value}))
+            with suppress(ValueError):
+                loaded += perception.load(folder, device="cpu").config.dim == 40
+    assert 0 < loaded < 30
 
 
 def test_a_hub_id_fetches_only_the_files_that_are_needed(ropewalk, folders, monkeypatch):

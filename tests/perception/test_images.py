@@ -3,7 +3,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from ropewalk.apps.perception import read_image
 from ropewalk.apps.perception.images import resized_sizes
@@ -64,6 +64,23 @@ def test_a_photo_is_turned_upright_once(tmp_path, name):
         assert np.array_equal(read_image(read_image(image)), upright)
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_an_odd_exif_tag_does_not_matter(tmp_path, orientation):
+    exif = Image.Exif()
+    exif.update({ExifTags.Base.Orientation: orientation, ExifTags.Base.Make: "abc"})
+    COLOUR.save(tmp_path / "sound.png", exif=exif)
+    text_for_resolution = exif.tobytes().replace(b"\x01\x0f\0\x02", b"\x01\x1a\0\x02")
+    assert text_for_resolution != exif.tobytes()
+    expected = ImageOps.exif_transpose(Image.open(tmp_path / "sound.png"))
+    assert np.array_equal(saved(tmp_path, COLOUR, "odd.png", exif=text_for_resolution), expected)
+
+
+def test_a_preview_in_a_tiff_is_not_a_page(tmp_path):
+    preview = picture(8, 8)
+    preview.encoderinfo = {"tiffinfo": {ExifTags.Base.NewSubfileType: 1}}
+    assert np.array_equal(saved(tmp_path, COLOUR, "scan.tif", save_all=True, append_images=[preview]), COLOUR)
+
+
 def enormous(path):
     """A PNG whose header claims 400 million pixels."""
     COLOUR.save(path, "PNG")
@@ -113,3 +130,5 @@ def test_any_size_gives_whole_patches_within_the_limits_or_a_reason():
     assert 0 < refused < 500
     with pytest.raises(ValueError, match="over 200 times"):
         resized_sizes(16, 4000, 16, 4096)
+    with pytest.raises(ValueError, match="would be enlarged to 160000 x 160000"):
+        resized_sizes(100, 100, 160_000, 160_000)

@@ -27,6 +27,9 @@ def test_run_lengths_hold_the_pixels_and_give_their_overlap(seed):
         assert np.array_equal(decode_rle(mask.rle()), array)
         assert np.array_equal(mask, array)
         assert mask.area == array.sum()
+        on = np.flatnonzero(array.any(0))
+        assert np.array_equal(mask.strip(), array[:, on[0] : on[-1] + 1] if len(on) else array[:, :0])
+        assert list(mask.columns[:1]) == list(on[:1])
         for other in arrays:
             assert mask.iou(Mask.from_array(other)) == (array & other).sum() / max((array | other).sum(), 1)
 

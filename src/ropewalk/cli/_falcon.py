@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ropewalk._errors import is_out_of_memory
+from ropewalk._files import replacing
+from ropewalk.cli import add_device_argument
 
 if TYPE_CHECKING:
     from ropewalk.apps.perception import Answer
@@ -19,7 +21,7 @@ _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
 
 def add_image_arguments(parser: argparse.ArgumentParser, min_size: int, max_tokens: int) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub id such as tiiuae/Falcon-Perception, or a folder")
-    parser.add_argument("--device", help="cpu, cuda, mps and so on; the accelerator by default, if there is one")
+    add_device_argument(parser)
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="float32 by default"
     )
@@ -51,8 +53,7 @@ def run(options: argparse.Namespace, *names: str) -> None:
     settings = {name: getattr(options, name) for name in ("min_size", "max_size", "max_tokens", "batch_size", *names)}
     dtype, task, step = options.dtype, options.command, max(options.batch_size or 1, 1)
     model = perception.load(options.model, device=options.device, dtype=dtype, task=task, progress=True)
-    records: list[dict[str, Any]] = []
-    answered = failed = False
+    answered, failed, before = False, False, "["
     try:
         for first in range(0, len(options.images), step):
             files = options.images[first : first + step]
@@ -61,15 +62,17 @@ def run(options: argparse.Namespace, *names: str) -> None:
             for error in errors:
                 _note(options, error)
             for answer in answers:
-                records += answer.records() if options.json else []
+                for record in answer.records() if options.json else ():  # at once, so that a kill loses none
+                    line, before = before + json.dumps(record), ",\n "
+                    print(line, end="", flush=True)
                 _show(answer, options)
             for file in files if drawings else ():
                 if own := [answer for answer in answers if answer.file == file]:
-                    drawings[file].parent.mkdir(parents=True, exist_ok=True)
-                    perception.draw(file, own).save(drawings[file])
+                    with replacing(drawings[file]) as partial:
+                        perception.draw(file, own).save(partial, compress_level=1)
     finally:
         if options.json and answered:  # after an interruption too
-            print("[" + ",\n ".join(map(json.dumps, records)) + "]")
+            print("[]" if before == "[" else "]")
     if failed:
         raise SystemExit(1)
 
@@ -114,7 +117,7 @@ def _drawing_paths(target: str | None, files: list[str]) -> dict[str, Path]:
     """Where each image's drawing goes. A place that cannot be written is refused now, and not after the work."""
     if target is None:
         return {}
-    path, files = Path(target).expanduser(), list(dict.fromkeys(files))
+    path, files = Path(os.path.expanduser(target)), list(dict.fromkeys(files))
     if path.is_dir() or not path.suffix or target.endswith(("/", os.sep)):
         stems = [Path(file).stem for file in files]
         if max(Counter(stem.casefold() for stem in stems).values()) > 1:
@@ -126,7 +129,7 @@ def _drawing_paths(target: str | None, files: list[str]) -> dict[str, Path]:
         raise ValueError(f"--draw {target} must be a folder, or end in one of {', '.join(_PICTURES)}")
     else:
         paths = {files[0]: path}
-    inputs = {_identity(Path(file).expanduser()) for file in files} - {None}
+    inputs = {_identity(Path(os.path.expanduser(file))) for file in files} - {None}
     for each in paths.values():
         if _identity(each) in inputs:
             raise ValueError(f"--draw {target} would overwrite the image {each}; name another place")

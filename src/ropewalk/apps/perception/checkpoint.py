@@ -45,8 +45,9 @@ class Checkpoint:
             weights = load_file(path)
         except SafetensorError as error:
             raise ValueError(f"{path} is damaged or incomplete ({error}); download it again") from None
-        if self.config.n_layers > len(weights):
-            raise ValueError(f"{path} has {len(weights)} tensors, too few for n_layers={self.config.n_layers}")
+        for key in ("n_layers", "num_segm_layers"):  # or listing their tensors might never end
+            if getattr(self.config, key) > len(weights):
+                raise ValueError(f"{path} has {len(weights)} tensors, too few for {key}={getattr(self.config, key)}")
         shapes = self.config.shapes()
         if missing := [name for name in shapes if name not in weights]:
             raise ValueError(f"{path} lacks the tensor {_some(missing)}")

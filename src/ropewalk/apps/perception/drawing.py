@@ -23,7 +23,9 @@ def draw(image: Picture, answers: Answer | Iterable[Answer]) -> Image.Image:
         if each.mask is not None:
             if (size := (each.mask.width, each.mask.height)) != picture.size:
                 raise ValueError(f"image has size {picture.size} and a mask {size}; pass the answers for this image")
-            picture.paste(colour, mask=Image.fromarray(np.asarray(each.mask, np.uint8) * np.uint8(_OPACITY)))
+            if each.mask.area:
+                cover = Image.fromarray(np.asarray(each.mask.strip(), np.uint8) * np.uint8(_OPACITY))
+                picture.paste(colour, (each.mask.columns.start, 0), cover)
     line = max(1, round(max(picture.size) / 400))
     pen, font = ImageDraw.Draw(picture), _font(max(10, 7 * line))
     for (query, each), colour in zip(found, colours, strict=True):

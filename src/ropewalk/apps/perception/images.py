@@ -12,6 +12,7 @@ from ropewalk.apps.perception.config import PATCH
 Size = tuple[int, int]  # height, width
 
 _MOST_PIXELS, _FEWEST_PIXELS, _LONGEST_RATIO = 1_003_520, 3136, 200
+_MOST_ENLARGED = 100_000_000  # pixels, before the second resize
 
 
 def resized_sizes(height: int, width: int, min_size: int, max_size: int) -> tuple[Size, Size]:
@@ -37,6 +38,10 @@ def resized_sizes(height: int, width: int, min_size: int, max_size: int) -> tupl
         )
     if max(h, w) / min(h, w) > _LONGEST_RATIO:
         raise ValueError(f"the image is {width} x {height}, over {_LONGEST_RATIO} times as long as wide; crop it")
+    if h * w > max(height * width, _MOST_ENLARGED):
+        raise ValueError(
+            f"the image is {width} x {height}, and would be enlarged to {w} x {h}; lower the smallest size"
+        )
     rows, cols = round(h / PATCH), round(w / PATCH)
     if rows * cols * PATCH**2 > _MOST_PIXELS:
         shrink = math.sqrt(h * w / _MOST_PIXELS)

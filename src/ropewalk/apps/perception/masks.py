@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,17 @@ class Mask:
     def area(self) -> int:
         return int(self.runs[1::2].sum())
 
+    @cached_property
+    def columns(self) -> range:
+        """From the first with a pixel on to the last."""
+        after = self.runs[-1] if len(self.runs) % 2 else 0
+        return range(self.runs[0] // self.height, self.width - after // self.height)
+
+    def strip(self) -> "Mask":
+        """Only those columns."""
+        ends = self.runs.cumsum() - self.columns.start * self.height
+        return Mask(self.height, len(self.columns), np.diff(ends.clip(0, len(self.columns) * self.height), prepend=0))
+
     def rle(self) -> dict[str, Any]:
         """COCO's compressed run-length encoding."""
         numbers, counts = self.runs.copy(), bytearray()
@@ -50,6 +62,8 @@ class Mask:
         """Intersection over union; 0 if both are empty."""
         if (self.height, self.width) != (other.height, other.width):
             raise ValueError(f"{self} and {other} differ in size; compare masks of one image")
+        if self.columns.stop <= other.columns.start or other.columns.stop <= self.columns.start:
+            return 0.0
         on = other.runs * (np.arange(len(other.runs)) % 2)
         # How many of the other's pixels are on before the end of each of our runs.
         before = np.interp(self.runs.cumsum(), np.append(0, other.runs.cumsum()), np.append(0, on.cumsum()))
