@@ -69,6 +69,7 @@ CASES = {
     "lines.md": (b"a\n" * 1_000_001, "lines past the limit"),
     "paragraphs.docx": (lambda path: write_word(path, "<w:p/>" * 1_000_001), "paragraphs past the limit"),
     "web.docx": (lambda path: write_word(path, "<w:altChunk/>"), "open it in Word"),
+    "~$open.docx": (b"\x06Ingrid", "mark of an open file"),
     "sheet.xlsx": (b"PK", "unknown kind"),
     "old.doc": (b"\xd0\xcf\x11\xe0", "save it as .docx"),
     "words.pdf": (b"plain words", "is broken"),
@@ -95,7 +96,7 @@ def test_one_line_names_the_file_and_the_cause(tmp_path, capfd, name):
     assert main(["ask", "no/model", str(path), "-q", "Why?"]) == 1
     output, errors = capfd.readouterr()
     assert not output
-    assert errors.startswith(f"ropewalk ask: {path} ")
+    assert errors.startswith(f"ropewalk ask: {path}")
     assert cause in errors
     assert errors.count("\n") == 1
 

@@ -159,6 +159,24 @@ def test_json_has_a_line_for_each_question_of_standard_input(folder, manual, cap
     assert "100%" in errors
 
 
+def test_questions_in_another_encoding_are_refused(folder, manual, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Why the café?".encode("cp1252")), "cp1252"))
+    assert main(["ask", folder, str(manual), "--json"]) == 1
+    assert capsys.readouterr().err.endswith("pass it as UTF-8\n")
+
+
+def test_an_answer_that_is_interrupted_does_not_change_the_next(read):
+    reader = Reader(tiny_model(), read(prose(0)), answer_tokens=12)
+    expected = reader.ask("Why rope?")
+
+    def interrupt(text):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        reader.ask("Why tar?", on_text=interrupt)
+    assert reader.ask("Why rope?") == expected
+
+
 def test_a_typed_question_that_is_too_long_does_not_end_the_session(folder, manual, capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", typed := io.StringIO("kettle " * 400 + "\nWhy the kettle?\n"))
     monkeypatch.setattr(typed, "isatty", lambda: True)

@@ -14,7 +14,7 @@ def decode(path: Path) -> str:
         text = content.decode()  # first, as the detector can take short or unusual UTF-8 for something else
     except UnicodeDecodeError as error:
         text = content.decode(errors="replace")
-        if len(text) - len(text.encode("ascii", "ignore")) > 4 * text.count("\ufffd"):  # it would be read as garble
+        if len(text) - len(text.encode("ascii", "ignore")) > 2 * text.count("\ufffd"):  # it would be read as garble
             line = content.count(b"\n", 0, error.start) + 1
             raise ValueError(f"is UTF-8, but for damaged or foreign bytes, first in line {line}; mend them") from None
         text = str(from_bytes(content, cp_isolation=_WINDOWS_ENCODINGS, preemptive_behaviour=False).best() or "")

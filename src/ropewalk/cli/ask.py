@@ -1,6 +1,7 @@
 """Answer questions from PDF, Word, Markdown and text files, with the place cited."""
 
 import argparse
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -62,7 +63,7 @@ def run(options: argparse.Namespace) -> None:
             print(f"\n{error}", file=sys.stderr)  # minutes of reading are not thrown away with one question
             continue
         if options.json:
-            print(answer.to_json(ensure_ascii=sys.stdout.encoding.lower() != "utf-8"), flush=True)
+            print(answer.to_json(), flush=True)
         else:
             _show(_footer(answer, [note for note in answer.notes if note not in files.notes]))
 
@@ -70,6 +71,8 @@ def run(options: argparse.Namespace) -> None:
 def _typed_questions(is_typed: bool) -> Iterator[str]:
     if is_typed:
         print("Ask a question. Ctrl-C stops an answer, and Ctrl-D ends.", file=sys.stderr)
+    elif isinstance(sys.stdin, io.TextIOWrapper):  # which Windows would read in its code page
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape", newline=None)
     with suppress(EOFError):
         while True:
             print("> " * is_typed, end="", file=sys.stderr, flush=True)
@@ -87,6 +90,4 @@ def _footer(answer: "Answer", notes: list[str]) -> str:
 
 def _show(text: str) -> None:
     """Without control characters, with which a document could rewrite the terminal."""
-    text = text.translate(dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)]))
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    print(text.translate(dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)])), end="", flush=True)

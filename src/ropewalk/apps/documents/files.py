@@ -14,6 +14,7 @@ from ropewalk.apps.documents.parts import MOST_TEXT, Passage, size
 from ropewalk.apps.documents.passages import cut_passages
 
 LARGEST_FILE = 200_000_000  # bytes
+_LOCK = "~$"
 _KINDS = (".pdf", ".docx", ".md", ".markdown", ".txt", ".text")
 
 
@@ -21,10 +22,10 @@ def read_files(paths: Iterable[str | os.PathLike[str]], notes: list[str], progre
     """The passages of each file, in order. `notes` gets a line for whatever is left out."""
     found: dict[Path, Path] = {}
     for name in paths:
-        for path in _find(Path(name).expanduser(), notes):
+        for path in _find(Path(os.path.expanduser(name)), notes):
             found.setdefault(path.resolve(), path)
     if not found:
-        raise ValueError("files is empty; name a file or a folder")
+        raise ValueError(notes[0] if notes else "files is empty; name a file or a folder")
     passages, total = [], 0
     form = "{desc}{percentage:3.0f}%|{bar}| {elapsed}"
     is_hidden = None if progress is None else not progress
@@ -47,13 +48,16 @@ def read_files(paths: Iterable[str | os.PathLike[str]], notes: list[str], progre
 def _find(path: Path, notes: list[str]) -> Iterator[Path]:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
+    if path.name.startswith(_LOCK):  # which *.docx takes in
+        notes.append(f"{path}: not read, being Word's mark of an open file")
+        return
     if not path.is_dir():
         yield path
         return
     files = []
     for folder, folders, names in os.walk(path, onerror=_raise):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        files += [Path(folder, name) for name in names if not name.startswith((".", "~$"))]  # ~$ is Word's lock
+        files += [Path(folder, name) for name in names if not name.startswith((".", _LOCK))]
         files += [Path(folder, name) for name in folders if Path(folder, name).is_symlink()]
     known = {file for file in files if file.suffix.lower() in _KINDS}
     if not known:

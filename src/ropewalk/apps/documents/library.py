@@ -68,6 +68,8 @@ class Documents:
             raise TypeError(f"question={question!r} must be a string")
         if not question.strip():
             raise ValueError(f"question={question!r} is empty; ask something")
+        if re.search("[\0\ud800-\udfff]", question):
+            raise ValueError(f"question={question[:80]!r} is not valid text; pass it as UTF-8")
         groups, missing, rest = find_named(question, self._outlines)
         notes = [f"no {name} was found in the documents" for name in missing]
         wanted = terms(_ASKING.sub(" ", rest)) or ([] if groups else terms(question))

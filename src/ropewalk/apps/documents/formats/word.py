@@ -18,14 +18,14 @@ _ON = "[not(@w:val='0' or @w:val='false')]"
 # w:rt is the pronunciation that is printed over Chinese characters.
 _SHOWN = (
     "[not(ancestor::w:del or ancestor::w:moveFrom or ancestor::mc:Fallback or ancestor::w:rt"
-    f" or parent::w:r/w:rPr/w:vanish{_ON})]"
+    f" or parent::w:r/*[1]/w:vanish{_ON})]"
 )
 _PLAIN_RUNS = f".//w:r[normalize-space(w:t)][not(w:rPr/w:b{_ON})]"
 _PIECES = (
-    ".//*[self::w:t or self::m:t or self::w:footnoteReference or self::w:endnoteReference or self::w:p"
+    "descendant::*[self::w:t or self::m:t or self::w:footnoteReference or self::w:endnoteReference or self::w:p"
     f" or parent::w:r and (self::w:tab or self::w:br or self::w:cr or self::w:noBreakHyphen)]{_SHOWN}"
 )
-_BREAKS = f".//*[self::w:t or self::w:lastRenderedPageBreak or self::w:br[@w:type='page']]{_SHOWN}"
+_BREAKS = f"descendant::*[self::w:t or self::w:lastRenderedPageBreak or self::w:br[@w:type='page']]{_SHOWN}"
 _MARKS = {f"{W}tab": "\t", f"{W}br": "\n", f"{W}cr": "\n", f"{W}noBreakHyphen": "-"}
 _SETTINGS = {name: f"w:pPr//w:{name}[not(ancestor::w:pPrChange)]/@w:val" for name in ("outlineLvl", "numId", "ilvl")}
 _DEEPEST_STYLE = 20  # of styles based on one another, which may go in a circle
