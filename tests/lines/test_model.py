@@ -108,6 +108,7 @@ def test_growing_keeps_the_known_characters():
 
 def test_a_saved_model_reads_as_it_did(model_folder):
     inks = [torch.randn(70, 40)]
+    assert len({path.stat().st_mode for path in model_folder.iterdir()}) == 1  # so that others can read the weights too
     assert transcribe(checkpoint.load(model_folder), inks) == transcribe(make_model(), inks)
 
 
@@ -118,6 +119,10 @@ def test_a_saved_model_reads_as_it_did(model_folder):
         (lambda config: config.pop("format"), "not a model of `ropewalk lines`"),
         (lambda config: config.update(characters="天"), "differ in embedding"),
         (lambda config: config.update(characters="天天"), "without repeats"),
+        (lambda config: config.update(characters=""), "not empty"),
+        (lambda config: config.update(characters="\ud800" + CHARACTERS[1:]), "must be text"),
+        (lambda config: config["sizes"].update(columns=10**6), "columns=1000000 must be at most"),
+        (lambda config: config["sizes"].update(stem=[10**30] * 3), "must be at most"),
         (lambda config: config.pop("sizes"), "must be a JSON object"),
         (lambda config: config["sizes"].update(colums=4), "'colums' in the sizes is unknown"),
         (lambda config: config["sizes"]["decoder"].update(layers=10**9), "at most 200"),
@@ -140,7 +145,7 @@ def test_damaged_weights_are_refused(model_folder, tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match="is damaged"):
         checkpoint.load(path.parent)
-    path.write_bytes(checkpoint.pack(weights | {"embedding": weights["embedding"] / 0}))
+    checkpoint.write_tensors(path, weights | {"embedding": weights["embedding"] / 0})
     with pytest.raises(ValueError, match="embedding holds values that are not finite"):
         checkpoint.load(path.parent)
 

@@ -1,6 +1,8 @@
 import json
 import math
 import shutil
+from copy import deepcopy
+from random import Random
 
 import numpy as np
 import pytest
@@ -171,6 +173,35 @@ def test_any_points_give_a_line_or_one_error(tmp_path_factory, points, in_baseli
     errors = []
     lines = list(loaded(Page(write(image.with_name("a.xml"), page_xml({"l": inside}))).lines(), 40, errors.append))
     assert len(lines) + len(errors) == 1
+
+
+def test_any_structure_is_refused_or_gets_its_readings(folder):
+    word = f'<Word id="2">{text_line(0, 0, 9, 9, "舊")}</Word>'
+    tags, saved = ["Page", "TextRegion", "TextLine", "Word", "TextEquiv", "Unicode", "Coords", "Metadata"], 0
+    for random in map(Random, range(150)):
+        root = etree.fromstring(page_xml(LINES | {"2": text_line(0, 0, 60, 300) + word}).encode())
+        for _ in range(random.randint(1, 4)):
+            first, second = random.choices(list(root.iterdescendants(etree.Element)), k=2)
+            if (change := random.randrange(5)) == 0:
+                first.clear()
+            elif change == 1:
+                second.insert(random.randrange(3), deepcopy(first))
+            elif change == 2:
+                first.tag = etree.QName(first, random.choice(tags))
+            elif change == 3:
+                first.set(random.choice([*first.attrib, "id", "index"]), random.choice(["", "l1", "²", "9" * 5000]))
+            else:
+                first.insert(0, etree.Comment("c"))
+        (folder / "a.xml").write_bytes(etree.tostring(root))
+        try:
+            lines = list((page := Page(folder / "a.xml")).lines())
+        except ValueError:
+            continue
+        page.save(folder / "b.xml", {line.id: Reading(str(number), 1.0) for number, line in enumerate(lines)})
+        assert [line.text for line in Page(folder / "b.xml").lines()] == list(map(str, range(len(lines))))
+        assert len(ids := etree.parse(folder / "b.xml").xpath("//@id")) == len(set(ids))
+        saved += 1
+    assert saved > 100
 
 
 def test_real_pages_give_all_their_lines(data, tmp_path):

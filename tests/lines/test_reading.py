@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from random import Random
 
 import lxml.html
@@ -12,7 +14,9 @@ from PIL import Image, ImageOps
 
 from ropewalk.apps import lines
 from ropewalk.apps.lines import Line, Reading, Score, checkpoint, reader
+from ropewalk.apps.lines.images import scaled
 from ropewalk.apps.lines.report import html
+from ropewalk.cli.lines._shared import as_json
 from tests.lines.makers import EXAMPLE, EXAMPLE_TEXT, rows
 
 
@@ -23,8 +27,8 @@ def test_read_keeps_the_order_given_and_goes_on_past_bad_images(command, collect
     Image.new("L", (400, 40)).save(tmp_path / "lying.png")
     Image.new("L", (2, 900)).save(tmp_path / "thin.png")
     bad = [tmp_path / name for name in ("text.png", "cut.png", "gone.png", "lying.png", "thin.png")]
-    status, output, errors = command("read", files[0], *bad, *files[1:], "--model", model_folder, "--json")
-    assert status == 1
+    status, output, errors = command("read", files[0], *bad, "--json", *files[1:], "--model", model_folder)
+    assert (status, "\\u" in output) == (1, False)
     assert [line.split(": ")[1] for line in errors.splitlines()] == list(map(str, bad))
     alone = [lines.load(model_folder).read([file])[0] for file in files]
     assert json.loads(output) == [
@@ -34,7 +38,19 @@ def test_read_keeps_the_order_given_and_goes_on_past_bad_images(command, collect
     assert command("read", files[0], "--model", model_folder) == (0, alone[0].text + "\n", "")
     assert command("read", collection, "--model", model_folder)[1].startswith(f"{files[1]}\t{alone[1].text}\n")
     assert json.loads(command("read", bad[0], "--model", model_folder, "--json")[1]) == []
+    assert "No such file" in command("read", "~$line.png", "--model", model_folder)[2]
     assert "for PAGE XML" in command("read", files[0], "-o", tmp_path)[2]
+
+
+def test_json_is_utf_8_whatever_a_file_is_called():
+    assert json.loads(as_json(["天\udcb5.png"]).encode()) == ["天\udcb5.png"]
+
+
+def test_reading_does_not_import_the_compiler():
+    program = (
+        "import sys; from ropewalk.apps import lines; lines.load().read(sys.argv[1:]); exit('sympy' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program, EXAMPLE]).returncode == 0
 
 
 def test_windows_and_batches_do_not_change_a_reading(collection, model_folder, monkeypatch):
@@ -122,6 +138,14 @@ def test_the_shipped_model_reads_real_lines(data):
     assert Score(lines.load().read_lines(lines.transcribed([data / "lines/test"]))).error_rate < 0.36
 
 
+def test_real_lines_and_their_negatives_come_out_alike(data):
+    for line in lines.transcribed([data / "lines/test"]):
+        plain = line.load().convert("L")
+        first, second = (np.asarray(scaled(each, 40), float) for each in (plain, ImageOps.invert(plain)))
+        assert np.median(first) > first.mean()
+        assert abs(first - second).max() <= 2
+
+
 def as_ink_on_nothing(line):
     return Image.merge("LA", (Image.new("L", line.size), line.point(lambda level: 255 - level)))
 
@@ -140,6 +164,8 @@ def as_ink_on_nothing(line):
             lambda line: Image.merge("RGB", [line.point(lambda level, k=k: level * k) for k in (1, 0.8, 0.5)]),
         ),
         ("margins.png", lambda line: ImageOps.expand(line, (50, 0, 20, 0), int(np.percentile(line, 70)))),
+        ("negative.png", ImageOps.invert),
+        ("rubbing.png", lambda line: ImageOps.expand(line.point(lambda level: 190 - level * 2 // 3), 30, "white")),
         ("padded.png", lambda line: ImageOps.expand(line, 30, "black")),
         ("large.jpg", lambda line: line.resize((line.width * 7, line.height * 7), Image.Resampling.LANCZOS)),
     ],

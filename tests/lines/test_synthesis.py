@@ -1,3 +1,4 @@
+import resource
 from itertools import cycle
 from random import Random
 
@@ -59,6 +60,22 @@ def test_synth_writes_the_same_folder_for_the_same_seed(command, font, tmp_path)
     assert (tmp_path / "a/8.png").read_bytes() == (tmp_path / "b/8.png").read_bytes()
     assert [Image.open(tmp_path / "a" / row["file_name"]).width for row in rows(tmp_path / "a")] == [64] * 8
     assert "is not empty" in command("synth", "--text", text, "--font", font, "-o", tmp_path / "a")[2]
+
+
+@pytest.mark.parametrize("room", [100, 3000])
+def test_a_full_disk_leaves_only_whole_lines(font, tmp_path, room):
+    """A small limit stops the first image, and a larger one cuts a row of the listing."""
+    synthesiser, limits = Synthesiser(make_text(), [font]), resource.getrlimit(resource.RLIMIT_FSIZE)
+    short = synthesiser.line(16, 32, Random(0))
+    synthesiser.any_line = lambda *_: short
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(OSError, match=("001.png" if room == 100 else "jsonl") + " cannot be written"):
+            synthesiser.save(tmp_path, 200)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    listed = [*(row["file_name"] for row in rows(tmp_path)), "metadata.jsonl"] if room > 100 else []
+    assert sorted(path.name for path in tmp_path.iterdir()) == listed
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from ropewalk.apps.lines.glyphs import Typecase
 from ropewalk.apps.lines.line import loaded
 from ropewalk.apps.lines.losses import _patch_weights
 from ropewalk.apps.lines.optimizer import _orthogonal
+from ropewalk.apps.lines.validation import split
 from tests.lines.makers import CHARACTERS, TINY, make_font, make_model, make_text
 
 
@@ -68,6 +69,37 @@ def test_a_stopped_run_resumes_to_the_same_weights(collection, font, tmp_path, m
     assert len(states) == 18
     assert [name for name in whole if not torch.equal(whole[name], resumed[name])] == ["notes"]  # which hold the time
     assert weights(tmp_path / "whole") == weights(tmp_path / "stopped")
+
+
+@pytest.mark.parametrize(
+    "named", [lambda page, row: (f"{page}.xml", f"l{row}"), lambda page, row: (f"v1/p{page}_{row}.jp2", None)]
+)
+def test_validation_shares_no_page_with_training(named):
+    names = [named(page, row) for row in range(23) for page in range(30)]
+    known = [(lines.Line(file, None, str(number % 30), id=name), None) for number, (file, name) in enumerate(names)]
+    trained, held_out = ([line.text for line, _ in part] for part in split(known))
+    assert (len(trained), len(held_out), set(trained) & set(held_out)) == (28 * 23, 2 * 23, set())
+    assert list(map(len, split(known[::30]))) == [21, 2]  # one page has to be parted
+
+
+def test_a_run_that_held_out_single_lines_resumes_with_them(collection, model_folder, tmp_path, monkeypatch):
+    known, save = lines.transcribed([collection]), runs.save_state
+    Random(0).shuffle(order := known.copy())
+    options = {"start": model_folder, "recipe": Recipe(steps=1, batch_size=1)}
+
+    def stop(folder, settings, *rest):
+        save(folder, {name: value for name, value in settings.items() if name != "split"}, *rest)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(runs, "save_state", stop)
+        lines.train(tmp_path, lines=order[1:], validation=order[:1], **options)
+    state = (tmp_path / runs.STATE).read_bytes()
+    (tmp_path / runs.STATE).write_bytes(state[:-9])
+    with pytest.raises(ValueError, match="is damaged"):
+        lines.train(tmp_path, lines=known, **options)
+    (tmp_path / runs.STATE).write_bytes(state)
+    assert lines.train(tmp_path, lines=known, **options).steps == 1
 
 
 def test_a_killed_run_leaves_a_whole_model_and_resumes_on_two_processes(collection, model_folder, tmp_path):
@@ -156,7 +188,7 @@ def test_two_runs_cannot_share_a_folder(collection, tmp_path):
 def test_a_run_that_diverges_saves_no_model(collection, tmp_path):
     with pytest.raises(ValueError, match="lower the learning rate"):
         lines.train(
-            tmp_path, lines=lines.transcribed([collection]), start=TINY, recipe=Recipe(steps=9, learning_rate=1e30)
+            tmp_path, lines=lines.transcribed([collection]), start=TINY, recipe=Recipe(steps=9, learning_rate=1e29)
         )
     assert not (tmp_path / "model.safetensors").exists()
 

@@ -1,6 +1,7 @@
 """A model on disk: `config.json` and `model.safetensors`."""
 
 import json
+import re
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,9 +10,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from ropewalk._files import replacing, write_whole
 from ropewalk._hub import Source, model_file, read_json
 from ropewalk.apps.lines.config import Config
-from ropewalk.apps.lines.files import write_whole
 from ropewalk.apps.lines.model import Model
 
 SHIPPED = Path(__file__).with_name("shipped")
@@ -23,11 +24,16 @@ def save(model: Model, folder: Path) -> None:
     """The config is the same all through a run, so a stop between the two files leaves a whole model or none."""
     config = {"format": FORMAT, "version": VERSION, "sizes": asdict(model.config), "characters": model.characters}
     write_whole(folder / CONFIG, (json.dumps(config, ensure_ascii=False, indent=1) + "\n").encode())
-    write_whole(folder / WEIGHTS, pack(model.state_dict()))
+    write_tensors(folder / WEIGHTS, model.state_dict())
 
 
-def pack(tensors: dict[str, Tensor]) -> bytes:
-    return safetensors.torch.save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Straight from the tensors, with no copy of the file in memory."""
+    with replacing(path) as partial:
+        try:
+            safetensors.torch.save_file({name: each.cpu().contiguous() for name, each in tensors.items()}, partial)
+        except SafetensorError as error:
+            raise OSError(str(error).rpartition("I/O error: ")[2]) from None
 
 
 def load(source: Source | None = None) -> Model:
@@ -42,6 +48,8 @@ def load(source: Source | None = None) -> Model:
     try:
         if not isinstance(characters, str) or not 0 < len(set(characters)) == len(characters):
             raise ValueError("its characters must be one string, not empty and without repeats")
+        if re.search("[\0-\b\ud800-\udfff]", characters):
+            raise ValueError("its characters must be text, without control codes or halves of surrogate pairs")
         sizes = Config.from_dict(config.get("sizes"))
         with torch.device("meta"):  # so that no memory is taken for sizes that the weights do not bear out
             model = Model(sizes, characters)

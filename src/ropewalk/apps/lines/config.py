@@ -1,16 +1,23 @@
 """The sizes of a line model, and its two presets."""
 
+import os
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from ropewalk._checks import one_of, positive, whole
+from ropewalk._checks import flag, one_of, positive, whole
 from ropewalk._hub import read_json
 
 PATCH = 10  # pixels on a side
 LONGEST_TEXT = 400  # characters in a line
-_MOST_LAYERS, _WIDEST = 200, 65_536
+_MOST_LAYERS, _MOST_COLUMNS, _WIDEST = 200, 32, 65_536
 END = 0  # the token that opens and closes a line; characters count from 1
+
+
+def _size(name: str, value: int, most: int, least: int = 1) -> int:
+    if whole(name, value, least) > most:
+        raise ValueError(f"{name}={value} must be at most {most:,}")
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +34,7 @@ class Stack:
 
     def __post_init__(self) -> None:
         for name in ("layers", "width", "heads", "key_heads", "head_dim", "hidden"):
-            if whole(name, getattr(self, name)) > (most := _MOST_LAYERS if name == "layers" else _WIDEST):
-                raise ValueError(f"{name}={getattr(self, name)} must be at most {most:,}")
+            _size(name, getattr(self, name), _MOST_LAYERS if name == "layers" else _WIDEST)
         positive("theta", self.theta)
         if self.heads % self.key_heads:
             raise ValueError(f"heads={self.heads} must be a multiple of key_heads={self.key_heads}")
@@ -54,14 +60,13 @@ class Config:
     positions: str = "mrope"
 
     def __post_init__(self) -> None:
-        whole("registers", self.registers, 0)
+        _size("registers", self.registers, _WIDEST, 0)
         one_of("positions", self.positions, ("mrope", "1d"))
-        if whole("columns", self.columns) % whole("merge", self.merge):
+        if _size("columns", self.columns, _MOST_COLUMNS) % whole("merge", self.merge):
             raise ValueError(f"columns={self.columns} must be a multiple of merge={self.merge}")
-        if len([whole("stem", channels) for channels in self.stem]) not in (0, 3):
+        if len([_size("stem", channels, _WIDEST) for channels in self.stem]) not in (0, 3):
             raise ValueError(f"stem={list(self.stem)} must list the channels of three stages, or be empty")
-        if not isinstance(self.cls, bool):
-            raise TypeError(f"cls={self.cls!r} must be true or false")
+        flag("cls", self.cls)
 
     @property
     def line_width(self) -> int:
@@ -72,7 +77,7 @@ class Config:
         """A preset, or the sizes in a JSON file."""
         if name in PRESETS:
             return PRESETS[name]
-        if not (path := Path(name).expanduser()).is_file():
+        if not (path := Path(os.path.expanduser(name))).is_file():
             raise ValueError(f"{name!r} is neither a file nor one of the presets, {' and '.join(PRESETS)}")
         content = read_json(path)
         return cls.from_dict(content.get("sizes", content))  # a model's config.json will do

@@ -45,7 +45,7 @@ class Typecase:
     """Several fonts, which stand in for each other. A file that is named twice is chosen twice as often."""
 
     def __init__(self, paths: Sequence[str | os.PathLike[str]]) -> None:
-        opened = {path: Font(Path(path).expanduser()) for path in dict.fromkeys(paths)}
+        opened = {path: Font(Path(os.path.expanduser(path))) for path in dict.fromkeys(paths)}
         self.fonts = [opened[path] for path in paths]
 
     def has(self, character: str) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from ropewalk.apps.lines.config import PATCH
@@ -11,11 +11,12 @@ from ropewalk.apps.lines.config import PATCH
 LONGEST_LINE = 100  # in widths
 _WIDEST_LINE = 4  # in heights, as a close crop of one flat character may be
 _SPARSE, _USUAL = 0.62, 0.72  # shares of the width that the ink spans
+_MOST_FROM_SIDES = 0.4  # standard deviations; the sides may also be rulings, or a black mask
 _FAINTEST_INK = 24  # grey levels; stretching less than this would make ink of blank paper
 
 
 def scaled(image: Image.Image, width: int) -> Image.Image:
-    """Grey, without wide blank margins at the sides, and `width` pixels across."""
+    """Grey, dark on light, without wide blank margins at the sides, and `width` pixels across."""
     image = _unpadded(image.convert("L"))
     size = f"the image is {image.width} x {image.height}"
     if image.width > _WIDEST_LINE * image.height:
@@ -23,6 +24,8 @@ def scaled(image: Image.Image, width: int) -> Image.Image:
     if image.height > LONGEST_LINE * image.width:
         raise ValueError(f"{size}, over {LONGEST_LINE} times as long as wide; cut it into shorter lines")
     line = _resized(image, width, 0, image.width)
+    if _is_negative(line):
+        image, line = ImageOps.invert(image), ImageOps.invert(line)
     ink = (to_ink(line) > 0.5).sum(0).cumsum(0).numpy()
     first, last = ink.searchsorted((0.01 * ink[-1], 0.99 * ink[-1]))
     left, right = first * image.width / width, (last + 1) * image.width / width
@@ -30,6 +33,14 @@ def scaled(image: Image.Image, width: int) -> Image.Image:
         return line
     half = max((right - left) / _USUAL, image.height / LONGEST_LINE) / 2
     return _resized(image, width, max(0, (left + right) / 2 - half), min(image.width, (left + right) / 2 + half))
+
+
+def _is_negative(line: Image.Image) -> bool:
+    """Strokes are the long tail of the levels. Where heavy ones fill half of the line, its sides show the ground."""
+    levels, side = np.asarray(line, np.float32), max(1, line.width // 13)
+    levels = (levels - levels.mean()) / (levels.std() + 1e-3)
+    sides = (levels[:, :side].mean() + levels[:, -side:].mean()) / 2
+    return bool((levels * levels * levels).mean() > sides.clip(-_MOST_FROM_SIDES, _MOST_FROM_SIDES))
 
 
 def _unpadded(image: Image.Image) -> Image.Image:

@@ -28,8 +28,8 @@ def _unpacked(batches: list[Tensor], tokens: Tensor) -> list[Tensor]:
 
 def packed(batches: list[Tensor], q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool = False) -> Tensor:
     """Attention within each line, where the tokens of `batches` stand in one row so as to share the other layers."""
-    parts = zip(*(_unpacked(batches, each[0].transpose(0, 1)) for each in (q, k, v)), strict=True)
-    mixed = [attention(*(each.transpose(1, 2) for each in part), is_causal=is_causal) for part in parts]
+    split = [[part.transpose(1, 2) for part in _unpacked(batches, each[0].transpose(0, 1))] for each in (q, k, v)]
+    mixed = [attention(q, k, v, is_causal=is_causal) for q, k, v in zip(*split, strict=True)]
     return torch.cat([each.transpose(1, 2).flatten(0, 1) for each in mixed]).transpose(0, 1)[None]
 
 
@@ -45,7 +45,8 @@ class Model(nn.Module):
         self.encoder = nn.ModuleList(Block(encoder) for _ in range(encoder.layers))
         self.encoder_norm = norm(encoder.width)
         self.connector = nn.Linear(encoder.width, decoder.width, bias=False)
-        nn.init.orthogonal_(self.connector.weight)
+        if not self.connector.weight.is_meta:  # as in `_normal`
+            nn.init.orthogonal_(self.connector.weight)
         self.embedding = _normal(len(characters) + 1, decoder.width, std=decoder.width**-0.5)
         # Or the residual stream would carry each character straight to the tied head, which would repeat it.
         self.inlet = nn.Linear(decoder.width, decoder.width, bias=False)

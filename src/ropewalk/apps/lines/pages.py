@@ -14,9 +14,9 @@ import numpy as np
 from lxml import etree
 from PIL import Image, ImageDraw
 
+from ropewalk._files import write_whole
 from ropewalk.apps._pictures import read_image
 from ropewalk.apps.lines.decoding import Reading
-from ropewalk.apps.lines.files import write_whole
 from ropewalk.apps.lines.line import Line, written
 
 _LARGEST_FILE = 50_000_000  # bytes; a page with the outline of every glyph has under 5 MB
@@ -25,7 +25,7 @@ _AFTER_TEXT = ("TextStyle", "UserDefined", "Labels")  # in the schema's order of
 
 class Page:
     def __init__(self, file: str | os.PathLike[str]) -> None:
-        self.file, path = os.fspath(file), Path(file).expanduser()
+        self.file, path = os.fspath(file), Path(os.path.expanduser(file))
         if path.stat().st_size > _LARGEST_FILE:
             raise ValueError(f"it is over {_LARGEST_FILE // 10**6} MB, too large for one page")
         try:
@@ -37,6 +37,8 @@ class Page:
         self._page = self._tree.find("{*}Page")
         if etree.QName(self._tree.getroot()).localname != "PcGts" or self._page is None:
             raise ValueError("it is not PAGE XML, which has a Page inside a PcGts")
+        if any(each.find(".//{*}TextLine") is not None for each in self._page.iter("{*}TextLine", "{*}TextEquiv")):
+            raise ValueError("it has a TextLine inside another, or inside a text; put each in a TextRegion")
         if (image := _find_image(path.parent, self._page.get("imageFilename", ""))) is None:
             raise ValueError(f"its image {self._page.get('imageFilename')!r} is not beside it or in the folder above")
         self._image_path = image
@@ -60,7 +62,7 @@ class Page:
 
     def save(self, file: str | os.PathLike[str], readings: Mapping[str, Reading]) -> None:
         """A copy with the `readings`, by the ids that `lines` gives. The other lines keep their text."""
-        tree, path = deepcopy(self._tree), Path(file).expanduser()
+        tree, path = deepcopy(self._tree), Path(os.path.expanduser(file))
         page, regions = tree.find("{*}Page"), dict[Any, None]()
         for name, element in _named_lines(page).items():
             if reading := readings.get(name):
@@ -68,7 +70,7 @@ class Page:
                     element.remove(word)
                 _set_text(element, reading.text, conf=f"{reading.confidence:.4f}")
                 regions[element.getparent()] = None
-        for region in regions:
+        for region in (each for each in regions if etree.QName(each).localname == "TextRegion"):
             _set_text(region, "\n".join(map(_text, region.findall("{*}TextLine"))))
         if _find_image(path.parent, page.get("imageFilename")) != self._image_path:
             page.set("imageFilename", Path(os.path.relpath(self._image_path, path.parent.resolve())).as_posix())

@@ -1,5 +1,6 @@
 """Finds lines: in image folders with a `metadata.jsonl`, and in PAGE XML."""
 
+import io
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,7 @@ _LARGEST_METADATA = 2_000_000_000  # bytes; four million lines take a quarter of
 
 def transcribed(sources: Iterable[str | os.PathLike[str]], on_error: OnError = refuse) -> list[Line]:
     """The lines of folders, `.jsonl` files and `.xml` files. Each bad row or page is told to `on_error`."""
-    files = dict.fromkeys(file for source in sources for file in _listings(Path(source).expanduser()))
+    files = dict.fromkeys(file for source in sources for file in _listings(Path(os.path.expanduser(source))))
     lines = []
     for file in files:
         try:
@@ -39,7 +40,7 @@ def transcribed(sources: Iterable[str | os.PathLike[str]], on_error: OnError = r
 
 def readable(name: str, on_error: OnError) -> list[str]:
     """A file's name as it is; for a folder, its pages, or else its images."""
-    if not name or not os.path.isdir(folder := Path(name).expanduser()):
+    if not name or not os.path.isdir(folder := Path(os.path.expanduser(name))):
         return [name]
     files = _pages_in(folder) or [file for file in _visible(folder) if file.suffix.lower() in _PICTURES]
     if not files:
@@ -49,6 +50,11 @@ def readable(name: str, on_error: OnError) -> list[str]:
 
 def is_page(path: Path) -> bool:
     return path.suffix.lower() == ".xml"
+
+
+def require_empty(folder: Path) -> None:
+    if any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise ValueError(f"{folder} is not empty; name a new folder")
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -76,21 +82,26 @@ def _listings(source: Path) -> list[Path]:
 def _rows(path: Path, on_error: OnError) -> Iterator[Line]:
     if path.stat().st_size > _LARGEST_METADATA:
         raise ValueError(f"it is over {_LARGEST_METADATA // 10**9} GB; split it")
-    content = path.read_bytes()
-    try:
-        rows = content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    except UnicodeDecodeError:
-        raise ValueError("it is not in UTF-8; save it so") from None
-    if not "".join(rows).strip():
-        raise ValueError("it is empty")
-    for number, row in enumerate(rows, 1):
+    is_empty = True
+    for number, row in enumerate(_decoded(path), 1):
         if row := row.strip().strip("\ufeff\x1a"):
+            is_empty = False
             try:
                 yield _line(path.parent, json.loads(row, strict=False))
             except (json.JSONDecodeError, RecursionError) as error:
                 on_error(f"{path}, row {number}: it is not one JSON object ({getattr(error, 'msg', 'too deep')})")
             except ValueError as error:
                 on_error(f"{path}, row {number}: {error}")
+    if is_empty:
+        raise ValueError("it is empty")
+
+
+def _decoded(path: Path) -> Iterator[str]:
+    try:
+        with open(path, "rb") as file, io.TextIOWrapper(file, json.detect_encoding(file.peek(4))) as rows:
+            yield from rows
+    except UnicodeError:
+        raise ValueError("it is not in UTF-8; save it so") from None
 
 
 def _line(folder: Path, row: Any) -> Line:

@@ -1,5 +1,6 @@
 """Training lines from a text and fonts."""
 
+import io
 import json
 import math
 import os
@@ -14,9 +15,10 @@ from PIL import Image
 from tqdm import tqdm
 
 from ropewalk._checks import whole
+from ropewalk._files import writing
 from ropewalk.apps.lines.glyphs import Typecase
 from ropewalk.apps.lines.line import written
-from ropewalk.apps.lines.sources import METADATA
+from ropewalk.apps.lines.sources import METADATA, require_empty
 from ropewalk.apps.lines.typesetting import Typesetter
 from ropewalk.apps.lines.wear import print_and_scan
 
@@ -56,16 +58,11 @@ class Synthesiser:
         """Fill a new folder. If this is stopped, its `metadata.jsonl` lists the lines that are whole."""
         if not _NARROWEST <= whole("width", width) <= _WIDEST:
             raise ValueError(f"width={width} must be from {_NARROWEST} to {_WIDEST} pixels")
-        digits, folder, random = len(str(whole("count", count))), Path(folder).expanduser(), Random(seed)
+        digits, folder, random = len(str(whole("count", count))), Path(os.path.expanduser(folder)), Random(seed)
         folder.mkdir(parents=True, exist_ok=True)
-        if any(not path.name.startswith(".") for path in folder.iterdir()):
-            raise ValueError(f"{folder} is not empty; name a new folder")
-        with open(folder / METADATA, "w", buffering=1, encoding="utf-8") as listing:
-            for number in tqdm(range(1, count + 1), unit=" lines", disable=None, leave=False):
-                line, name = self.any_line(width, random), f"{number:0{digits}}.png"
-                line.image.save(folder / name)
-                row = {"file_name": name, "text": line.text, "double_column": line.double_column}
-                listing.write(json.dumps(row, ensure_ascii=False) + "\n")
+        require_empty(folder)
+        for number in tqdm(range(1, count + 1), unit=" lines", disable=None, leave=False):
+            _add(self.any_line(width, random), folder / f"{number:0{digits}}.png")
 
     def any_line(self, width: int, random: Random) -> SyntheticLine:
         """Of any length, and never blank."""
@@ -96,6 +93,28 @@ class Synthesiser:
                 phrase = self._text[start : start + random.randint(1, 6)]
             drawn += phrase
             yield from phrase
+
+
+def _add(line: SyntheticLine, file: Path) -> None:
+    """Write the image and its row, or neither."""
+    row, listing = (
+        {"file_name": file.name, "text": line.text, "double_column": line.double_column},
+        file.with_name(METADATA),
+    )
+    listed = listing.stat().st_size if listing.exists() else 0
+    line.image.save(packed := io.BytesIO(), "PNG")
+    try:
+        with writing(file):
+            file.write_bytes(packed.getvalue())
+        with writing(listing), open(listing, "a", encoding="utf-8") as rows:
+            rows.write(json.dumps(row, ensure_ascii=False) + "\n")
+    except BaseException:
+        if listed:
+            os.truncate(listing, listed)
+        else:
+            listing.unlink(missing_ok=True)
+        file.unlink(missing_ok=True)
+        raise
 
 
 def random_length(random: Random) -> float:

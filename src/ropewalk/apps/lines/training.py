@@ -17,19 +17,19 @@ from tqdm import tqdm
 from ropewalk._devices import is_native
 from ropewalk._hub import Source
 from ropewalk.apps.lines import checkpoint, cluster, runs, shapes
-from ropewalk.apps.lines.batches import Batches, Example
+from ropewalk.apps.lines.batches import Batches
 from ropewalk.apps.lines.config import Config
 from ropewalk.apps.lines.line import Line, OnError, loaded, refuse
 from ropewalk.apps.lines.losses import IGNORED, Batch, summed_losses
 from ropewalk.apps.lines.model import Model
 from ropewalk.apps.lines.optimizer import optimizers, set_rate
-from ropewalk.apps.lines.reader import Reader
+from ropewalk.apps.lines.reader import read_loaded
 from ropewalk.apps.lines.recipe import Recipe
 from ropewalk.apps.lines.scoring import Score
 from ropewalk.apps.lines.synthesis import Synthesiser
+from ropewalk.apps.lines.validation import Loaded, split, synthetic
 
 _DIVERGED = "lower the learning rate, and name a new folder"
-_HELD_OUT, _MOST_HELD_OUT = 0.05, 150
 _STEM_ALONE = 0.32  # the share of a new model's training in which its stem learns characters, at twice the speed
 _EASY_LINES = 0.1  # the share after that in which the decoder finds its way on short lines of common characters
 
@@ -52,23 +52,22 @@ def train(
         lines: real lines, as from `transcribed`.
         fonts: with these, lines are also synthesised, from `text` and the transcriptions of `lines`.
         start: the sizes of a new model, or the folder of a trained one; by default, the shipped model.
-        validation: by default, a twentieth of `lines`, or else synthetic lines.
+        validation: by default, whole pages that make up a twentieth of `lines`, or else synthetic lines.
     """
     recipe, is_new = recipe or Recipe(), isinstance(start, Config)
     if text and not fonts:
         raise ValueError("there is a text to draw, but no font; name one")
-    folder = Path(output).expanduser()
+    folder = Path(os.path.expanduser(output))
     with cluster.joined(device) as place, runs.claimed(folder) if cluster.rank() == 0 else nullcontext():
         torch.manual_seed(recipe.seed)
         model = Model(start, "") if isinstance(start, Config) else checkpoint.load(start)
         width = model.config.line_width
-        examples = [(image, line.text) for line, image in loaded(lines, width, on_error)]
-        if validation is not None:
-            held_out = [(image, line.text) for line, image in loaded(validation, width, on_error)]
+        real, by_page = list(loaded(lines, width, on_error)), _splits_by_page(folder, place)
+        if validation is None:
+            real, held_out = split(real, by_page=by_page)
         else:
-            Random(0).shuffle(examples)
-            count = min(_MOST_HELD_OUT, math.ceil(len(examples) * _HELD_OUT), max(0, len(examples) - 1))
-            held_out, examples = examples[:count], examples[count:]
+            held_out = list(loaded(validation, width, on_error))
+        examples = [(image, line.text) for line, image in real]
         transcriptions = "".join(each for _, each in examples)
         if not examples and not text:
             raise ValueError("there is nothing to train on; give transcribed lines, or a text and fonts")
@@ -76,8 +75,8 @@ def train(
         if synthesiser and synthesiser.missing:
             _say(synthesiser.omissions())
         if synthesiser and not held_out and validation is None:
-            held_out = _synthetic(synthesiser, width)
-        if not any(each for _, each in held_out):
+            held_out = list(loaded(synthetic(synthesiser, width), width, on_error))
+        if not any(line.text for line, _ in held_out):
             raise ValueError("no line is left to validate on; give at least two lines, or some to validate on")
 
         known = len(model.characters)
@@ -89,7 +88,8 @@ def train(
             "model": _digest([repr(model.config), model.characters[:known]]),
             "lines": _digest(each for _, each in examples),
             "text or fonts": _digest([text, model.characters, *(Path(font).name for font in fonts)]),
-            "validation lines": _digest(each for _, each in held_out),
+            "validation lines": _digest(line.text for line, _ in held_out),
+            "split": "pages" if by_page else None,
         }
         batches = Batches(model, examples, synthesiser, recipe.batch_size, recipe.seed)
         total = len(model.characters)
@@ -103,22 +103,19 @@ class _Trainer:
         self,
         model: Model,
         batches: Batches,
-        held_out: list[Example],
+        held_out: Loaded,
         recipe: Recipe,
         folder: Path,
         settings: dict,
         staged: bool,
     ) -> None:
         self.model, self.batches, self.recipe, self.folder, self.settings = model, batches, recipe, folder, settings
-        self.held_out = [Line("", image.copy, text) for image, text in held_out]
-        self.device, self.optimizers, self.staged = model.embedding.device, optimizers(model), staged
-        self.progress, state = runs.Progress(), b""
-        if cluster.rank() == 0:
-            if not (folder / runs.STATE).exists():
-                self._save(validate=False)
-            state = (folder / runs.STATE).read_bytes()
+        self.held_out, self.staged, self.progress = held_out, staged, runs.Progress()
+        self.device, self.optimizers = model.embedding.device, optimizers(model)
+        if not (folder / runs.STATE).exists():
+            self._save(validate=False)
         # A new run starts as a resumed one does, which gives every process the same weights.
-        self.progress = runs.restore(cluster.from_first(state, self.device), folder, settings, model, self.optimizers)
+        self.progress = runs.restore(folder, settings, model, self.optimizers)
         if self.progress.steps:
             _say(f"resuming at step {self.progress.steps:,}")
 
@@ -183,7 +180,7 @@ class _Trainer:
         if validate:
             if not all(weight.isfinite().all() for weight in self.model.state_dict().values()):
                 raise ValueError(f"the weights are not finite at step {self.progress.steps:,}; {_DIVERGED}")
-            error_rate = Score(Reader(self.model.eval()).read_lines(self.held_out)).error_rate
+            error_rate = Score(read_loaded(self.model.eval(), self.held_out)).error_rate
             self.model.train()
             checked = f", validation error {error_rate:.1%}"
             if error_rate <= self.progress.error_rate:
@@ -193,9 +190,10 @@ class _Trainer:
         return checked
 
 
-def _synthetic(synthesiser: Synthesiser, width: int) -> list[Example]:
-    random = Random("validation")
-    return [(line.image, line.text) for line in (synthesiser.any_line(width, random) for _ in range(_MOST_HELD_OUT))]
+def _splits_by_page(folder: Path, device: torch.device) -> bool:
+    """A stopped run whose settings name no split held out single lines, and must go on with the same ones."""
+    stopped = None if cluster.rank() else runs.stopped_settings(folder)
+    return not cluster.summed([stopped is not None and not stopped.get("split")], device)[0]
 
 
 def _digest(texts: Iterable[str]) -> str:

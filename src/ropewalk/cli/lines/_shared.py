@@ -1,11 +1,14 @@
 """What the actions of `lines` share."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+from ropewalk.cli import add_device_argument
 
 _LARGEST_TEXT = 500_000_000  # bytes; a hundred times the text of the shipped model
 
@@ -30,19 +33,20 @@ def counted(lines: Iterable[Any], total: int | None) -> Iterable[Any]:
     return tqdm(lines, total=total, unit=" lines", disable=None, leave=False, delay=1)
 
 
+def as_json(value: Any) -> str:
+    """With Chinese as it is. Only the stray bytes of a file's name are escaped, as they are not UTF-8."""
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
 def path(name: str) -> Path:
-    return Path(name).expanduser()
-
-
-def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="such as cpu or cuda; by default, the accelerator if there is one")
+    return Path(os.path.expanduser(name))
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", metavar="DIR", help="a folder that `lines train` wrote; by default, the shipped model"
     )
-    add_device(parser)
+    add_device_argument(parser)
 
 
 def add_synthesis(parser: argparse.ArgumentParser, required: bool) -> None:

@@ -1,7 +1,6 @@
 """Read line images, or every line of pages in PAGE XML."""
 
 import argparse
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -47,7 +46,7 @@ def run(options: argparse.Namespace, faults: _shared.Faults) -> None:
             if options.json:
                 record = {"file": line.file, "text": reading.text, "confidence": round(reading.confidence, 4)}
                 record |= {"line": line.id} if line.id else {}
-                print((",\n " if count else "[") + json.dumps(record), end="")
+                print((",\n " if count else "[") + _shared.as_json(record), end="")
             else:
                 print(f"{line.name}\t{reading.text}" if named else reading.text)
             count += 1

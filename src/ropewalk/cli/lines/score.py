@@ -1,7 +1,6 @@
 """Measure a model's character error rate on transcribed lines."""
 
 import argparse
-import json
 
 from ropewalk.cli.lines import _shared
 
@@ -15,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, faults: _shared.Faults) -> None:
+    from ropewalk._files import write_whole
     from ropewalk.apps import lines
-    from ropewalk.apps.lines.files import write_whole
     from ropewalk.apps.lines.report import html
 
     if options.html and options.html.suffix.lower() not in (".html", ".htm"):  # so that it cannot replace an input
@@ -25,7 +24,9 @@ def run(options: argparse.Namespace, faults: _shared.Faults) -> None:
     readings = lines.load(options.model, device=options.device).read_lines(known, faults)
     score = lines.Score(_shared.counted(readings, len(known)))
     if options.json:
-        print(json.dumps({"error_rate": score.error_rate, "rates": score.rates(), "confusions": score.confusions()}))
+        print(
+            _shared.as_json({"error_rate": score.error_rate, "rates": score.rates(), "confusions": score.confusions()})
+        )
     else:
         print(f"{'':13} {'lines':>9} {'characters':>11} {'error':>7}")
         for name, each in score.rates().items():

@@ -1,10 +1,10 @@
 """Train a model on transcribed lines, on lines drawn as it goes, or on both. Repeat the command to resume it."""
 
 import argparse
-import json
 import os
 from dataclasses import asdict
 
+from ropewalk.cli import add_device_argument
 from ropewalk.cli.lines import _shared
 
 
@@ -21,11 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--minutes", type=float, metavar="N", help="how long to train; 30 by default")
     length.add_argument("--steps", type=int, metavar="N", help="train for this many steps instead")
-    add("--validation", nargs="+", metavar="DATA", help="lines to check on; by default, a twentieth of DATA")
+    add(
+        "--validation",
+        action="extend",
+        nargs="+",
+        metavar="DATA",
+        help="lines to check on; by default, some pages of DATA",
+    )
     add("--batch-size", type=int, metavar="N", help="lines in each process's batch; 12 by default")
     add("--learning-rate", type=float, metavar="RATE", help="0.002 by default, or 0.005 from scratch")
     add("--save-every", type=float, metavar="SECONDS", help="the time between checkpoints; 180 by default")
-    _shared.add_device(parser)
+    add_device_argument(parser)
     add("--json", action="store_true", help="print the outcome as JSON")
 
 
@@ -46,4 +52,4 @@ def run(options: argparse.Namespace, faults: _shared.Faults) -> None:
     )
     if os.environ.get("RANK", "0") == "0":
         outcome = f"the model in {options.output} has {progress.error_rate:.1%} error on the validation lines"
-        print(json.dumps({"model": options.output, **asdict(progress)}) if options.json else outcome)
+        print(_shared.as_json({"model": options.output, **asdict(progress)}) if options.json else outcome)
