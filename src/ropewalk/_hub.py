@@ -13,13 +13,13 @@ Source = str | os.PathLike[str]
 
 def read_config(source: Source) -> dict[str, Any]:
     """The contents of a config file, or of config.json in a folder or a hub repository."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     return read_json(path if path.is_file() else model_file(source, "config.json"))
 
 
 def model_file(source: Source, name: str) -> Path:
     """A file of a model's folder or hub repository."""
-    folder = Path(source).expanduser()
+    folder = Path(os.path.expanduser(source))
     if folder.is_file():
         raise ValueError(f"{source} is a file; name the folder that holds the model")
     if folder.is_dir():
