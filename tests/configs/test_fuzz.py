@@ -99,6 +99,7 @@ def nested(depth):
         ({"num_labels": 10**9}, "num_labels"),
         ({"head_dim": 65_538}, "limit of 65,536"),
         ({"max_position_embeddings": -1}, "max_position_embeddings=-1"),
+        ({"padding": [None] * 10**6}, "1,000,000 values"),
         (nested(600), "32 levels"),
     ],
 )

@@ -119,6 +119,7 @@ def test_contradictions(changes, words):
         (LLAMA | {"hidden_size": "wide"}, None, "hidden_size"),
         (LLAMA, "plot.txt", "must end in .png"),
         (LLAMA, "config.json/plot.svg", "cannot be written"),
+        ({"model_type": "granite_swa", "num_hidden_layers": 17, "layer_rope_theta": [*range(2, 19)]}, "a.png", "16"),
         ({"model_type": "mpt"}, "plot.png", "nothing to plot"),
     ],
 )

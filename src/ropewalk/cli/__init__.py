@@ -1,7 +1,9 @@
 """The `ropewalk` command. Each subcommand's file has `add_arguments` and `run`, and imports torch only in `run`."""
 
 import argparse
+import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -43,6 +45,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a redirected one on Windows would lose most of Unicode
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a job's time limit acts as Ctrl-C
     try:
         options.run(options)
         sys.stdout.flush()
@@ -59,6 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"ropewalk {options.command}: out of memory; use a smaller model, input or batch", file=sys.stderr)
         return 1
     finally:
+        signal.signal(signal.SIGTERM, previous)
         _settle_output()
     return 0
 

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import signal
 from pathlib import Path
 
 from ropewalk._files import write_whole
@@ -51,11 +50,9 @@ def run(options: argparse.Namespace) -> None:
         if options.save:
             write_whole(options.save, findings.to_json().encode())
 
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a job's time limit sends
     try:
         measurement.run(progress=True, on_change=save)
     finally:
-        signal.signal(signal.SIGTERM, previous)
         print(findings.to_json() if options.json else f"{findings.table()}\n\n{findings.verdict()}", flush=True)
         if options.plot:
             from ropewalk.hf.long.plot import draw
@@ -76,7 +73,7 @@ def _read_text(path: Path, tokens: int) -> str:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(min(_MOST_CHARACTERS * tokens, 2**31))
     except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:  # as UTF-16 has
-        raise ValueError(f"--text {path} is not UTF-8 text; convert it")
+        raise ValueError(f"--text {path} is not UTF-8 text; convert it") from None
+    if "\0" in text:
+        raise ValueError(f"--text {path} is not UTF-8 text: it holds NUL bytes, as UTF-16 does; convert it")
     return text

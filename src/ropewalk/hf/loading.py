@@ -25,7 +25,7 @@ def load(
     emulate that; then it is float32.
     """
     settings, device = clean(read_json(model_file(model, "config.json"))), usable(device)
-    source = str(Path(model).expanduser()) if Path(model).expanduser().exists() else str(model)
+    source = os.path.expanduser(model)
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ValueError(

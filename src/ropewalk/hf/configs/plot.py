@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from ropewalk.hf.configs.explain import Report, layers_title
 
 _BEFORE, _COLOURS, _MARKERS = "0.6", ("#0072b2", "#d55e00", "#009e73"), "os^"
+_MOST_ROWS = 16
 
 
 def draw(report: Report) -> Figure:
@@ -16,6 +17,8 @@ def draw(report: Report) -> Figure:
     encodings = report["encodings"]
     if not encodings:
         raise ValueError(f"{report['model_type']} uses {report['scheme']}, so there is nothing to plot; drop --plot")
+    if len(encodings) > _MOST_ROWS:
+        raise ValueError(f"a plot holds {_MOST_ROWS} encodings, and these layers have {len(encodings)}; drop --plot")
     figure = Figure(figsize=(10, 0.3 + 3.3 * len(encodings)), dpi=110, layout="constrained")
     for encoding, row in zip(encodings, figure.subfigures(len(encodings), squeeze=False)[:, 0], strict=True):
         layers = layers_title(encoding["layers"], report["layers"]).lower()

@@ -4,14 +4,15 @@ import numbers
 import re
 import reprlib
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import count
 from typing import Any
 
 from transformers import CONFIG_MAPPING
 
 from ropewalk.hf.configs.families import Config
 
-_DEEPEST = 32
+_DEEPEST, _MOST_VALUES = 32, 1_000_000
 # Config classes build a list entry for each of these.
 _COUNTS = ((re.compile(r"(^|_)(layers?|depth|blocks)$"), 10_000), (re.compile("^num_labels$"), 200_000))
 _SMALLEST, _LARGEST = 1e-15, 1e15
@@ -19,7 +20,7 @@ _SMALLEST, _LARGEST = 1e-15, 1e15
 
 def clean(file: Mapping[str, Any]) -> dict[str, Any]:
     """A copy made of dicts and lists, in which any `rope_scaling` has been added to the `rope_parameters` beside it."""
-    return _merge_overrides(_plain(dict(file), "config", 0))
+    return _merge_overrides(_plain(dict(file), "config", 0, count()))
 
 
 def build(kind: str, values: dict[str, Any]) -> Config:
@@ -42,15 +43,17 @@ def check_sizes(settings: Mapping[str, Any]) -> None:
                 raise ValueError(f"{name}={reprlib.repr(each)} must be between {_SMALLEST:g} and {_LARGEST:g}")
 
 
-def _plain(value: Any, name: str, depth: int) -> Any:
+def _plain(value: Any, name: str, depth: int, seen: Iterator[int]) -> Any:
+    if next(seen) > _MOST_VALUES:
+        raise ValueError(f"the config holds over {_MOST_VALUES:,} values, which no model needs")
     if depth > _DEEPEST:
         raise ValueError(f"{name} is nested over {_DEEPEST} levels deep, which no config is")
     if isinstance(value, list):
-        return [_plain(each, name, depth + 1) for each in value]
+        return [_plain(each, name, depth + 1, seen) for each in value]
     if isinstance(value, Mapping):
         if value.get("__float__") in ("Infinity", "-Infinity", "NaN"):  # as transformers writes them
             return float(value["__float__"])
-        return {key: _plain(each, str(key), depth + 1) for key, each in value.items()}
+        return {key: _plain(each, str(key), depth + 1, seen) for key, each in value.items()}
     for pattern, most in _COUNTS:
         if isinstance(value, int) and value > most and pattern.search(name):
             raise ValueError(f"{name}={reprlib.repr(value)} is over the limit of {most:,}")
