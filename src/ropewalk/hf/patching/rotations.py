@@ -137,7 +137,7 @@ def _stand_in(stock: Any, count: int, form: Form) -> Callable[..., Any]:
     names = [each.name for each in _parameters(stock)[:arity]]
     rules: dict[Question, Rule | None] = {}
 
-    fitting: dict[tuple[Any, ...], Rule | None] = {}  # by exact shapes, which decoding repeats
+    fitting: dict[tuple[Any, ...], Any] = {}  # a rotation and its turn, by exact shapes, which decoding repeats
 
     def rule_for(given: Sequence[Any], keywords: dict[str, Any], angles: Angles) -> Rule | None:
         kinds = tuple(None if x is None else (x.dim(), x.shape[-1], x.dtype) for x in given[:count])
@@ -149,16 +149,18 @@ def _stand_in(stock: Any, count: int, form: Form) -> Callable[..., Any]:
         return rule if rule and _fits(rule, [x for x in given[:count] if x is not None], angles.table) else None
 
     def prepare(key: Any, given: Sequence[Any], keywords: dict[str, Any], angles: Angles) -> Any:
-        plain = all(isinstance(each, int | float | str | None) for each in (*given[arity:], *keywords.values()))
-        if not plain or not routing.is_eager(angles.table):  # or a probe's numbers would be traced
+        if not routing.is_eager(angles.table):  # or a probe's numbers would be traced
             return None
         key = (key, angles.form, angles.table.shape, given[count].dtype, angles.table.device, given[0].device)
-        rule = fitting.get(key, False)
-        if rule is False:
+        found = fitting.get(key, False)
+        if found is False:
+            if not all(isinstance(each, int | float | str | None) for each in (*given[arity:], *keywords.values())):
+                return None
             if len(fitting) >= _MOST_SHAPES:
                 fitting.clear()
-            rule = fitting[key] = rule_for(given, keywords, angles)
-        return (_rotation(rule, given), angles.laid_out(rule.turn), rule.turn) if isinstance(rule, Rule) else None
+            rule = rule_for(given, keywords, angles)
+            found = fitting[key] = rule and (_rotation(rule, given), rule.turn)
+        return found and (found[0], angles.laid_out(found[1]), found[1])
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():  # the compiler fuses the model's own formula with its neighbours
@@ -220,13 +222,15 @@ def _fits(rule: Rule, tensors: Sequence[Tensor], table: Tensor) -> bool:
 def _rotation(rule: Rule, given: Sequence[Any]) -> Callable[..., tuple[Tensor, ...]]:
     if not rule.unweaves and rule.dtypes[0] is rule.dtypes[-1] is given[0].dtype is given[len(rule.dtypes) - 1].dtype:
         return routing.rotate
-    order = _unwoven(given[0]) if rule.unweaves else None
-    orders = [] if order is None else [order.expand(x.shape) for x in given[: len(rule.dtypes)]]
+    with torch.inference_mode(False):  # they are kept, and may yet serve in training
+        orders = [_unwoven(x).expand(x.shape) for x in given[: len(rule.dtypes)] if rule.unweaves]
+    dtypes = rule.dtypes if [x.dtype for x in given[: len(rule.dtypes)]] != list(rule.dtypes) else ()
 
     def convert_and_rotate(tensors: Sequence[Tensor], table: Tensor, turn: Turn) -> tuple[Tensor, ...]:
         if orders:  # gather is three times as quick as slicing and joining
             tensors = [x.gather(-1, each) for x, each in zip(tensors, orders, strict=True)]
-        tensors = [x if x.dtype is dtype else x.to(dtype) for x, dtype in zip(tensors, rule.dtypes, strict=True)]
+        if dtypes:
+            tensors = [x.to(dtype) for x, dtype in zip(tensors, dtypes, strict=True)]
         if rule.dtypes[0] is rule.dtypes[-1]:
             return routing.rotate(tensors, table, turn)
         return tuple(routing.rotate([x], table, turn)[0] for x in tensors)
