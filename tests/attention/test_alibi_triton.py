@@ -46,7 +46,7 @@ def test_random_cases_match_float64_with_gradients(seed):
     inputs = tensors(batch, key_heads * group, key_heads, queries, keys, dim, draw.choice([dim, 5]), seed=seed)
     if draw.random() < 0.3:
         inputs = [x.transpose(1, dim).contiguous().transpose(1, dim) for x, dim in zip(inputs, (2, 3, 2), strict=True)]
-    inputs.append(torch.tensor([draw.choice([0, 0.01, 0.3, 0.7, 3.1, 40]) for _ in range(key_heads * group)]))
+    inputs.append(torch.tensor([draw.choice([0.0, 0.01, 0.3, 0.7, 3.1, 40.0]) for _ in range(key_heads * group)]))
     options = {"causal": seed % 2 == 0, "key_mask": shared.random_mask(draw, batch, keys) if seed % 4 > 1 else None}
     got = with_gradients(lambda *x: kernel(*x[:3], slopes=x[3], **options), *inputs)
     expected = with_gradients(partial(alibi, **options), *inputs)
