@@ -56,6 +56,9 @@ def text_of(documents):
         ),
         ("一、范围\n\n他来了。\n\n二、要求\n\n他走了。", ["一、范围", "二、要求"]),
         ("1. Terms\n1.1 @\n1.2 @\n2. Fees\n2.1 @", ["1. Terms > 1.1", "1. Terms > 1.2", "2. Fees > 2.1"]),
+        ("1.1 Hemp\n1.2 Tar\n\n1.1 Hemp\n\n@\n\n1.2 Tar\n\n@", ["1.1 Hemp", "1.2 Tar"]),
+        ("CHAPTER\n\nONE\n\nBED\n\n@\n\nCHAPTER\n\nTWO\n\n@", ["CHAPTER ONE BED", "CHAPTER TWO"]),
+        ("1.1.1 sudo\n\n@\n\n1.1.2 tmpfs\n\n@", ["1.1.1 sudo", "1.1.2 tmpfs"]),
         ("Guide\n=====\n@\n\nUse\n---\n@", ["Guide", "Guide > Use"]),
         ("SAFETY\n\n@\n\nUPKEEP\n\n@", ["SAFETY", "UPKEEP"]),
         ("@\n\n1. Buy hemp\n2. Comb it\n3. Spin it\n\n@\n\n3.5 million ropes\n\n@\n\n1908\n\n@", []),
@@ -63,6 +66,14 @@ def text_of(documents):
 )
 def test_headings_of_plain_text(read, text, expected):
     assert outline(read(text.replace("@", BODY))) == expected
+
+
+def test_contents_without_page_numbers_are_not_the_sections(read):
+    work = f"1.1 Hemp\n1.2 Tar\n\n1.1 Hemp\n\n{BODY}\n\n1.2 Tar\n\n{BODY}\n\n"
+    for copies in (1, 2):
+        documents = read(work * copies)
+        parts = documents.find("What does section 1.1 say?").parts
+        assert [documents.passages[part.passages[0]].text for part in parts] == [BODY] * copies
 
 
 def test_markdown(read):

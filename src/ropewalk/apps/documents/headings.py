@@ -1,10 +1,9 @@
 """Reads the numbers of headings, and finds the headings that a file does not mark as such."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from ropewalk.apps.documents.numbering import CHINESE, DOTTED, NUMBER, ROMAN, kind_of, read_number, words_for
 from ropewalk.apps.documents.parts import HAN, Block, Heading, one_line, size, squash
@@ -19,6 +18,7 @@ _LABELS = (
         rf"(?P<number>{ROMAN}(?=[.:]\s|\.?$| [-–—])|(?=[IVX]{{2}}){ROMAN}(?= [A-Z])|[A-Z](?=\.\s)|{CHINESE}(?=、))"
     ),
 )
+_WORD = re.compile(words_for("part", "chapter", "appendix"))
 _UNNUMBERED = re.compile(
     r"(?i:preface|foreword|prologue|epilogue|afterword|introduction|conclusions?|abstract|(?:table of )?contents"
     r"|references|bibliography|glossary|appendix|acknowledge?ments)\.?|序言?|前言|引言|楔子|尾[声聲]|[后後][记記]|目[录錄]"
@@ -79,7 +79,9 @@ def is_labelled_title(text: str) -> bool:
 def find_headings(blocks: list[Block]) -> list[Block]:
     """The same text, with a level on each block that reads as a heading, and tables of contents marked."""
     blocks = [replace(block, level=block.level if len(block.text) < _LONGEST_MARKED else None) for block in blocks]
+    blocks = list(_join_numbers(blocks))
     _mark_contents(blocks)
+    _mark_listed(blocks)
     marked = sum(block.level is not None for block in blocks)
     plain = [block for block in blocks if not (block.level or block.is_table or block.is_code or block.is_contents)]
     clauses = _clauses(blocks, plain, few_marked=marked < 3)
@@ -96,7 +98,6 @@ def find_headings(blocks: list[Block]) -> list[Block]:
         for block, following in pairwise(plain):
             if not block.level and _is_capitals(block.text) and not is_title(following.text):
                 block.level = _LOWEST
-    _unmark_listed_chapters(blocks)
     return list(_join_names([part for block in blocks for part in _split_clause(block, id(block) in clauses)]))
 
 
@@ -130,13 +131,40 @@ def _names_heading(entry: str, titles: set[str]) -> bool:
     return bool(name) and name not in _KINDS and (squash(entry) in titles or name in titles)
 
 
+def _mark_listed(blocks: list[Block]) -> None:
+    """Contents without page numbers: titles with no text between them, whose numbers come again later."""
+    keys = [_listed_as(block) for block in blocks]
+    last = {key: index for index, key in enumerate(keys)}
+    is_entry = [bool(key) and last[key] > index and not blocks[index].level for index, key in enumerate(keys)]
+    for is_run, indices in groupby(range(len(blocks)), is_entry.__getitem__):
+        run = list(indices)
+        if is_run and keys[run[-1]] in (keys[index] for index in run[:-1]):
+            run.pop()  # the first heading itself, in a file of several works
+        ranks = [(key[0], key[1].count(".")) for index in run if (key := keys[index])]
+        if is_run and any(one == other for one, other in pairwise(ranks)):  # not a chapter and its first section
+            for index in run:
+                blocks[index].is_contents = True
+
+
+def _listed_as(block: Block) -> tuple[str | None, str, str] | None:
+    """The kind and number of a title, or of the first of several; and its name, if it could be an item of a list."""
+    lines = block.text.strip().split("\n")
+    if block.is_table or block.is_code or not (heading := read_heading(lines[0][:200])).number:
+        return None
+    is_listing = sum(map(starts_with_label, lines)) > max(len(lines) // 2, 1)
+    if not (block.level or is_listing or is_title(block.text) or is_labelled_title(block.text)):
+        return None
+    is_item = heading.kind == "section" and "." not in heading.number
+    return heading.kind, heading.number, squash(heading.name) if is_item else ""
+
+
 def _clauses(blocks: list[Block], plain: list[Block], few_marked: bool) -> set[int]:
     """The ids of paragraphs that start with a section's number, and not with a quantity or a list's number."""
     is_plain, numbered, found = set(map(id, plain)), [], set()
     for index, block in enumerate(blocks):
         if (block.level or id(block) in is_plain) and (heading := read_heading(block.text[:200])).number:
             numbered.append((index, heading, heading.number.split(".")))
-    numbered = [each for each in numbered if blocks[each[0]].level or not re.match("[a-z%]", each[1].name)]
+    numbered = [each for each in numbered if blocks[each[0]].level or not _is_quantity(each[1])]
     for place, (index, heading, number) in enumerate(numbered):
         block, after = blocks[index], numbered[place + 1 : place + 2]
         if block.level or heading.kind != "section":
@@ -157,6 +185,11 @@ def _clauses(blocks: list[Block], plain: list[Block], few_marked: bool) -> set[i
     return found
 
 
+def _is_quantity(heading: Heading) -> bool:
+    """Such as "3.5 million", but not "3.5. sudo" or "3.5.1 sudo"."""
+    return bool(re.match("[a-z%]", heading.name)) and not re.match(r"\d+\.\d+\.", heading.title)
+
+
 def _follows(earlier: list[str], later: list[str]) -> bool:
     """4.2 is followed by 4.2.1, 4.3, 4.3.1 or 5."""
     for depth, (one, other) in enumerate(zip([*earlier, "0"], later, strict=False)):
@@ -164,20 +197,6 @@ def _follows(earlier: list[str], later: list[str]) -> bool:
             is_next = one.isdigit() and other.isdigit() and int(other) == int(one) + 1
             return is_next and set(later[depth + 1 :]) <= {"0", "1"}
     return False
-
-
-def _unmark_listed_chapters(blocks: list[Block]) -> None:
-    """A list of the chapters without page numbers: each comes again later, and here has no text."""
-    headings = (read_heading(block.text if block.level else "") for block in blocks)
-    labels = [(heading.kind, heading.number) for heading in headings]
-    remaining = Counter(label for label, block in zip(labels, blocks, strict=True) if block.level)
-    found = [block.level if (block.level or 0) >= _FOUND_LEVELS["part"] else None for block in blocks]
-    for index, (block, label) in enumerate(zip(blocks, labels, strict=True)):
-        remaining[label] -= bool(block.level)
-        if found[index] and label[1] and remaining[label]:
-            ends_list = index and blocks[index - 1].is_contents and found[index - 1]
-            if ends_list or found[index + 1] == found[index]:
-                block.level, block.is_contents = None, True
 
 
 def _split_clause(block: Block, is_clause: bool) -> list[Block]:
@@ -191,6 +210,17 @@ def _split_clause(block: Block, is_clause: bool) -> list[Block]:
     return [Block(first, block.page, level), *([Block(rest, block.page)] if rest.strip() else [])]
 
 
+def _join_numbers(blocks: list[Block]) -> Iterator[Block]:
+    """ "CHAPTER" on one line and "ONE" on the next, as Sphinx and many books set them."""
+    word = ""
+    for block, following in pairwise([*blocks, Block("")]):
+        if _WORD.fullmatch(block.text.strip()) and not word and re.fullmatch(NUMBER, following.text.strip()):
+            word = block.text.strip()
+        else:
+            yield replace(block, text=f"{word} {block.text.strip()}") if word else block
+            word = ""
+
+
 def _join_names(blocks: list[Block]) -> Iterator[Block]:
     """A number on one line and its name on the next are one heading."""
     is_used = False
@@ -202,7 +232,8 @@ def _join_names(blocks: list[Block]) -> Iterator[Block]:
             name, body = blocks[index + 1 : index + 3]
             is_short = size(name.text) < 60 and name.text.strip()[0].isalpha() and name.text.strip()[-1].isalnum()
             is_name = name.text.isupper() or is_short or name.level
-            if is_name and is_title(name.text) and not (starts_with_label(name.text) or name.is_table or body.level):
+            is_its_text = body.level and not (name.level and name.level <= block.level)
+            if is_name and is_title(name.text) and not (starts_with_label(name.text) or name.is_table or is_its_text):
                 number = block.text.strip()
                 stop = "." if re.fullmatch(ROMAN, number) else ""  # or "I Return" would not read as a number
                 block, is_used = replace(block, text=f"{number}{stop} {name.text.strip()}"), True
