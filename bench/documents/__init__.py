@@ -3,7 +3,7 @@
 import os
 
 import ropewalk as rw
-from bench.documents import answers, books, places
+from bench.documents import answers, books, places, reading
 from ropewalk import hf
 
 
@@ -27,6 +27,8 @@ def documents_speed():
     """What needs a quiet machine."""
     loaded = _load()
     rw.patch(loaded[0])
+    reading.table()
     books.readiness(answers.MODEL)
     books.planted_facts(loaded)
     books.second_question(loaded)
+    books.decoding(loaded)

@@ -33,7 +33,7 @@ def cut_at_window(loaded, path):
     (model, tokenizer), prompts = loaded, Prompts(loaded[1])
     room = ANSWER_TOKENS + _QUESTION_TOKENS
     ids = (prompts.opening + prompts.encode(path.read_text("utf-8")))[: model.config.max_position_embeddings - room]
-    return partial(_answer_after, Prefix(model, ids + prompts.encode("\n\n"), room), prompts, tokenizer)
+    return partial(_answer_after, Prefix(model, ids + prompts.encode("\n\n")), prompts, tokenizer)
 
 
 def top_four_chunks(loaded, path):
@@ -43,7 +43,7 @@ def top_four_chunks(loaded, path):
 
     def answer(question):
         best = "".join(f"{chunks[place]}\n\n" for place in np.argsort(-index.scores(terms(question)))[:4])
-        return _answer_after(Prefix(model, prompts.opening + prompts.encode(best), 128), prompts, tokenizer, question)
+        return _answer_after(Prefix(model, prompts.opening + prompts.encode(best)), prompts, tokenizer, question)
 
     return answer
 

@@ -5,11 +5,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
+
+import torch
 
 from bench.documents import xquad
 from bench.report import heading, row
+from ropewalk import hf
+from ropewalk._timing import compare, duration
 from ropewalk.apps.documents import Reader
+from ropewalk.apps.documents.generation import Prefix
+from ropewalk.apps.documents.prompts import Prompts
 
 # Model-written, in words that the book also uses: the fact, the question, and what the answer must hold.
 FACTS = [
@@ -115,3 +122,25 @@ def second_question(loaded):
             waits.append(time.perf_counter() - start)
             assert answer.read.share == 1
         row(f"{answer.read.tokens:,}", *(f"{wait:.2f} s" for wait in waits), f"{waits[0] / waits[1]:.0f}x")
+
+
+def decoding(loaded):
+    """Beside `generate`, from the same cache."""
+    model, prompts, count = loaded[0], Prompts(loaded[1]), 24
+    heading("Decoding, a token", "tokens read", "ropewalk", "generate")
+    for length in (300, 3000):
+        ids = prompts.encode(_book()[: 5 * length])[:length]
+        prefix, cache = Prefix(model, ids[:-1]), hf.prefill(model, torch.tensor([ids[:-1]])).cache
+
+        def ours(prefix=prefix, ids=ids):
+            with prefix.continue_from(ids[-1:]) as tokens:
+                return list(islice(tokens, count))
+
+        def stock(cache=cache, ids=ids):
+            with hf.branch(cache) as own:
+                options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
+                return model.generate(torch.tensor([ids]), cache=own, **options)[0, len(ids) :].tolist()
+
+        assert ours() == stock()
+        times = compare({"ours": ours, "generate": stock}, rounds=2)
+        row(f"{len(ids):,}", *(duration(seconds / count) for seconds in times.values()))

@@ -43,7 +43,7 @@ def prompt_of(question, files, loaded=None, **options):
 def test_later_questions_reuse_the_cache_and_equal_generate(read, settings):
     model, tokenizer = tiny_model(**settings)
     reader, calls = Reader((model, tokenizer), read(prose(0, 12)), answer_tokens=12), record_inputs(model)
-    for number, question in enumerate(["Why rope?", "Why " + "very " * 40 + "long?", "Why rope?"]):
+    for number, question in enumerate(["Why rope?", "Why " + "very " * 80 + "long?", "Why rope?"]):
         calls.clear()
         answer = reader.ask(question)
         text = f"{prose(0, 12)}\n\nAnswer the question from the text above. Be brief.\n\nQuestion: {question}"

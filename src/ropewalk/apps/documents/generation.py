@@ -10,16 +10,18 @@ from transformers.cache_utils import DynamicLayer
 
 from ropewalk import hf
 
+_ROOM = 384  # tokens, for a usual question and answer; each time that it runs out costs one copy of the cache
+
 
 class Prefix:
-    """Tokens that the model has read, with room for `room` more."""
+    """Tokens that the model has read."""
 
-    def __init__(self, model: Any, ids: list[int], room: int, progress: bool = False) -> None:
+    def __init__(self, model: Any, ids: list[int], progress: bool = False) -> None:
         self._model = model
         self._cache = hf.prefill(model, torch.tensor([ids]), progress=progress).cache
         for index, layer in enumerate(getattr(self._cache, "layers", ())):
             if type(layer) is DynamicLayer and layer.keys is not None:
-                self._cache.layers[index] = _RoomyLayer(layer, room)
+                self._cache.layers[index] = _RoomyLayer(layer)
 
     @contextmanager
     def continue_from(self, ids: list[int]) -> Iterator[Iterator[int]]:
@@ -40,14 +42,13 @@ class _RoomyLayer(DynamicLayer):
     keys: Tensor
     values: Tensor
 
-    def __init__(self, filled: DynamicLayer, room: int) -> None:
+    def __init__(self, filled: DynamicLayer) -> None:
         self.__dict__ |= vars(filled)
-        self._room = room
         self._reserve(0)
 
     def _reserve(self, new: int) -> None:
         held = self.keys, self.values
-        self._stores = [torch.nn.functional.pad(tensor, (0, 0, 0, new + self._room)) for tensor in held]
+        self._stores = [torch.nn.functional.pad(tensor, (0, 0, 0, new + _ROOM)) for tensor in held]
         self._show(held[0].shape[2])
 
     def _show(self, length: int) -> None:

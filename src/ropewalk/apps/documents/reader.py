@@ -18,7 +18,6 @@ from ropewalk.apps.documents.prompts import Prompts
 PASSAGE_TOKENS = 256
 ANSWER_TOKENS = 256
 _ESCAPED = (0x85, 0x2028, 0x2029, *range(0xD800, 0xE000))  # other line ends, and bytes of names that are not UTF-8
-_QUESTION_TOKENS = 128  # room kept in the cache; a longer question costs one copy of it
 
 
 @dataclass(frozen=True)
@@ -118,8 +117,7 @@ class Reader:
     def _read(self, ids: list[int]) -> Prefix:
         if self._prefix is None or self._prefix[0] != ids:
             self._prefix = None  # frees its cache first
-            spare = self.answer_tokens + _QUESTION_TOKENS
-            self._prefix = ids, Prefix(self._model, self._prompts.opening + ids, spare, self._progress)
+            self._prefix = ids, Prefix(self._model, self._prompts.opening + ids, self._progress)
         return self._prefix[1]
 
 
