@@ -10,11 +10,11 @@ import lxml.html
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageFilter, ImageOps
 
 from ropewalk.apps import lines
 from ropewalk.apps.lines import Line, Reading, Score, checkpoint, reader
-from ropewalk.apps.lines.images import scaled
+from ropewalk.apps.lines.images import may_be_negative, scaled
 from ropewalk.apps.lines.report import html
 from ropewalk.cli.lines._shared import as_json
 from tests.lines.makers import EXAMPLE, EXAMPLE_TEXT, rows
@@ -144,6 +144,16 @@ def test_real_lines_and_their_negatives_come_out_alike(data):
         first, second = (np.asarray(scaled(each, 40), float) for each in (plain, ImageOps.invert(plain)))
         assert np.median(first) > first.mean()
         assert abs(first - second).max() <= 2
+
+
+@pytest.mark.parametrize("negative", [False, True])
+def test_heavy_type_in_a_close_crop_is_read_either_way_round(negative):
+    heavy = Image.open(EXAMPLE).convert("L").filter(ImageFilter.MinFilter(3)).point(lambda level: 255 * (level > 128))
+    heavy = heavy.crop(ImageOps.invert(heavy).getbbox())
+    given = ImageOps.invert(heavy) if negative else heavy
+    assert may_be_negative(scaled(given, 40))
+    (reading,) = lines.load().read([given])
+    assert sum(character in reading.text for character in EXAMPLE_TEXT) >= 5  # the thickening blots out some
 
 
 def as_ink_on_nothing(line):

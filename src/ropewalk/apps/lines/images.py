@@ -12,6 +12,7 @@ LONGEST_LINE = 100  # in widths
 _WIDEST_LINE = 4  # in heights, as a close crop of one flat character may be
 _SPARSE, _USUAL = 0.62, 0.72  # shares of the width that the ink spans
 _MOST_FROM_SIDES = 0.4  # standard deviations; the sides may also be rulings, or a black mask
+_SURE = 0.85  # woodblock lines lie beyond this negativity; closely cropped heavy type can lie on the wrong side of 0
 _FAINTEST_INK = 24  # grey levels; stretching less than this would make ink of blank paper
 
 
@@ -24,7 +25,7 @@ def scaled(image: Image.Image, width: int) -> Image.Image:
     if image.height > LONGEST_LINE * image.width:
         raise ValueError(f"{size}, over {LONGEST_LINE} times as long as wide; cut it into shorter lines")
     line = _resized(image, width, 0, image.width)
-    if _is_negative(line):
+    if _negativity(line) > _SURE:
         image, line = ImageOps.invert(image), ImageOps.invert(line)
     ink = (to_ink(line) > 0.5).sum(0).cumsum(0).numpy()
     first, last = ink.searchsorted((0.01 * ink[-1], 0.99 * ink[-1]))
@@ -35,12 +36,16 @@ def scaled(image: Image.Image, width: int) -> Image.Image:
     return _resized(image, width, max(0, (left + right) / 2 - half), min(image.width, (left + right) / 2 + half))
 
 
-def _is_negative(line: Image.Image) -> bool:
+def may_be_negative(line: Image.Image) -> bool:
+    return _negativity(line) > -_SURE
+
+
+def _negativity(line: Image.Image) -> float:
     """Strokes are the long tail of the levels. Where heavy ones fill half of the line, its sides show the ground."""
     levels, side = np.asarray(line, np.float32), max(1, line.width // 13)
     levels = (levels - levels.mean()) / (levels.std() + 1e-3)
     sides = (levels[:, :side].mean() + levels[:, -side:].mean()) / 2
-    return bool((levels * levels * levels).mean() > sides.clip(-_MOST_FROM_SIDES, _MOST_FROM_SIDES))
+    return float((levels * levels * levels).mean() - sides.clip(-_MOST_FROM_SIDES, _MOST_FROM_SIDES))
 
 
 def _unpadded(image: Image.Image) -> Image.Image:

@@ -6,14 +6,14 @@ from functools import partial
 from itertools import islice
 
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ropewalk._devices import usable
 from ropewalk._hub import Source
 from ropewalk.apps._pictures import Picture, read_image
 from ropewalk.apps.lines import checkpoint
 from ropewalk.apps.lines.decoding import Reading, cache_bytes, transcribe
-from ropewalk.apps.lines.images import to_ink
+from ropewalk.apps.lines.images import may_be_negative, to_ink
 from ropewalk.apps.lines.line import Line, OnError, loaded, refuse
 from ropewalk.apps.lines.model import Model
 
@@ -43,14 +43,21 @@ class Reader:
 
 
 def read_loaded(model: Model, lines: Sequence[tuple[Line, Image.Image]]) -> list[tuple[Line, Reading]]:
-    """The readings of lines whose images are already at the model's width."""
+    """The readings of lines whose images are already at the model's width.
+
+    One that may yet be light on dark is read both ways, and the surer reading counts.
+    """
     images, readings = [image for _, image in lines], dict[int, Reading]()
+    doubtful = [number for number, image in enumerate(images) if may_be_negative(image)]
+    images += [ImageOps.invert(images[number]) for number in doubtful]
     order = sorted(range(len(images)), key=lambda number: -images[number].height)
     room = _CPU_CACHE if model.embedding.is_cpu else _ACCELERATOR_CACHE
     while order:
         count = max(1, room // cache_bytes(model, images[order[0]].height))
         batch, order = order[:count], order[count:]
         readings.update(zip(batch, transcribe(model, [to_ink(images[number]) for number in batch]), strict=True))
+    for inverted, number in enumerate(doubtful, len(lines)):
+        readings[number] = max(readings[number], readings[inverted], key=lambda reading: reading.confidence)
     return [(line, readings[number]) for number, (line, _) in enumerate(lines)]
 
 
