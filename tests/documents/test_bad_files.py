@@ -122,6 +122,14 @@ def test_what_is_left_out_of_a_folder_is_said(tmp_path):
     assert [note.rpartition(": ")[2] for note in documents.notes] == ["sheet.xlsx", "page 2"]
 
 
+def test_a_scan_with_a_stamp_is_said_to_be_unread(tmp_path):
+    canvas = Canvas(str(path := tmp_path / "a.pdf"))
+    canvas.drawImage(picture(path), 0, 0, 590, 800)
+    canvas.drawString(72, 20, "Scanned with a phone")
+    canvas.save()
+    assert Documents(path).notes == [f"{path}: not read, being only images: page 1"]
+
+
 def drawn_within_drawn(path):
     """Nine levels that each draw the next ten times."""
     canvas = Canvas(str(path))

@@ -144,11 +144,12 @@ def _named_files(question: str, outlines: Sequence[Outline]) -> tuple[Sequence[O
     for outline in outlines if len(outlines) > 1 else ():
         path = Path(unicodedata.normalize("NFKC", outline.file))  # macOS keeps accents apart from their letters
         own = re.findall(r"[^\W_]+", path.stem)
-        if sum(word.casefold() in asked for word in own) < min(len(own), 2):
-            continue  # a pattern for each of a thousand files would take seconds
-        words = [f"(?<![a-z0-9]){re.escape(word)}(?![a-z0-9])" for word in own]
-        forms = [re.escape(path.name), *([r"[\W_]+".join(words)] if len(path.stem) > 3 else [])]
-        if len(words) > 2:
+        # Only the words that are there, as a whole pattern for each of a thousand files would take seconds.
+        words = [f"(?<![a-z0-9]){re.escape(word)}(?![a-z0-9])" for word in own if word.casefold() in asked]
+        forms = [re.escape(path.name) if path.name.casefold() in asked else "(?!)"]
+        if 0 < len(words) == len(own) and len(path.stem) > 3:
+            forms.append(r"[\W_]+".join(words))
+        if len(own) > 2:
             forms += [rf"(?:the|of|in) {one}[\W_]+{other}" for one, other in combinations(words, 2)]
         pattern = re.compile(f"(?<![a-z0-9])(?:{'|'.join(forms)})", re.IGNORECASE)
         if pattern.search(question):

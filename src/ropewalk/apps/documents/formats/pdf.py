@@ -19,6 +19,7 @@ from ropewalk.apps.documents.formats.typesetting import BREAK, Line, find_blocks
 from ropewalk.apps.documents.parts import MOST_TEXT, Block, table_text
 
 MOST_PAGES = 5000
+_LONGEST_STAMP = 60  # characters, such as a scanner's name and a page number
 _TURNS = [(1, 0, 0, 1), (0, 1, -1, 0), (-1, 0, 0, -1), (0, -1, 1, 0)]  # that set upright text turned clockwise
 
 # Or Python prints its warnings on bookmarks that go in circles, which it passes over.
@@ -38,7 +39,7 @@ def read_pdf(path: Path, notes: list[str], advance: Callable[[float], object]) -
                     if characters > MOST_TEXT:
                         raise ValueError(f"holds text past the limit of {MOST_TEXT // 10**6} MB; split it")
                     pages.append(_read_page(page, text, number))
-                    if not pages[-1] and any(page.get_objects()):
+                    if _is_scan(page, pages[-1]):
                         scans.append(number)
                 advance(1 / len(document))
             bookmarks = [(mark.get_dest(), mark.get_title()) for mark in document.get_toc()]
@@ -73,6 +74,14 @@ def _read_page(page: Any, text: Any, number: int) -> list[Line]:
             lines[first] = lines[first]._replace(text=table_text(cells), is_table=True, is_margin=False)
             lines = [line for index, line in enumerate(lines) if index == first or not inside[index]]
     return lines
+
+
+def _is_scan(page: Any, lines: list[Line]) -> bool:
+    if not lines:
+        return any(page.get_objects())
+    is_stamped = sum(len(line.text) for line in lines) <= _LONGEST_STAMP
+    boxes = (image.get_bounds() for image in (page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]) if is_stamped else ()))
+    return any((right - left) * (top - bottom) > math.prod(page.get_size()) / 2 for left, bottom, right, top in boxes)
 
 
 def _turn(text: Any) -> int:
