@@ -142,7 +142,8 @@ class _Realigning:
     def _drift(self, past: int, like: Tensor) -> tuple[Tensor, Tensor] | None:
         """Tables from this call's regime to the cache's for the new keys, and back for all; None if they are one."""
         table, new, regime = self._angles.source, self._angles.positions, self._angles.regime
-        records = self._cache.__dict__.setdefault("_ropewalk_held", {})
+        # Not through __dict__, which torch 2.10 cannot compile.
+        records = self._cache._ropewalk_held = getattr(self._cache, "_ropewalk_held", {})
         name = table.layer_type
         held = _recall(records.get(name), past, len(like), self._angles) if past else _Held(new[:, :0], regime)
         rows = max(len(new), len(held.positions))
