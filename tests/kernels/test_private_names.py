@@ -116,3 +116,19 @@ def test_backward_is_traced_with_tracing_tensors():
     aot_function(lambda x: seen.append(type(x)) or x.sin(), nop)(torch.ones(2, requires_grad=True))
     assert seen
     assert set(seen) <= set(private.TRACING_TENSORS)
+
+
+def test_the_cuda_kernels_take_and_return_what_is_assumed():
+    def names(op):
+        schema = op.default._schema
+        return [" ".join(each.name for each in side) + " " for side in (schema.arguments, schema.returns)]
+
+    flash, efficient = names(private.cuda_flash_attention), names(private.cuda_attention)
+    assert flash[0].startswith("query key value dropout_p is_causal ")
+    assert flash[1].startswith("output logsumexp ")
+    assert efficient[0].startswith("query key value attn_bias compute_log_sumexp dropout_p is_causal ")
+    assert efficient[1].startswith("output log_sumexp ")
+    assert names(private.cuda_attention_backward)[0].startswith(
+        "grad_out_ query key value attn_bias out logsumexp philox_seed philox_offset dropout_p"
+        " grad_input_mask is_causal "
+    )
