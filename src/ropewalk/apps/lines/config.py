@@ -10,14 +10,8 @@ from ropewalk._hub import read_json
 
 PATCH = 10  # pixels on a side
 LONGEST_TEXT = 400  # characters in a line
-_MOST_LAYERS, _MOST_COLUMNS, _WIDEST = 200, 32, 65_536
+_MOST_LAYERS, _MOST_COLUMNS, _WIDEST = 200, 256, 65_536
 END = 0  # the token that opens and closes a line; characters count from 1
-
-
-def _size(name: str, value: int, most: int, least: int = 1) -> int:
-    if whole(name, value, least) > most:
-        raise ValueError(f"{name}={value} must be at most {most:,}")
-    return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +28,7 @@ class Stack:
 
     def __post_init__(self) -> None:
         for name in ("layers", "width", "heads", "key_heads", "head_dim", "hidden"):
-            _size(name, getattr(self, name), _MOST_LAYERS if name == "layers" else _WIDEST)
+            whole(name, getattr(self, name), 1, _MOST_LAYERS if name == "layers" else _WIDEST)
         positive("theta", self.theta)
         if self.heads % self.key_heads:
             raise ValueError(f"heads={self.heads} must be a multiple of key_heads={self.key_heads}")
@@ -60,11 +54,11 @@ class Config:
     positions: str = "mrope"
 
     def __post_init__(self) -> None:
-        _size("registers", self.registers, _WIDEST, 0)
+        whole("registers", self.registers, 0, _WIDEST)
         one_of("positions", self.positions, ("mrope", "1d"))
-        if _size("columns", self.columns, _MOST_COLUMNS) % whole("merge", self.merge):
+        if whole("columns", self.columns, 1, _MOST_COLUMNS) % whole("merge", self.merge):
             raise ValueError(f"columns={self.columns} must be a multiple of merge={self.merge}")
-        if len([_size("stem", channels, _WIDEST) for channels in self.stem]) not in (0, 3):
+        if len([whole("stem", channels, 1, _WIDEST) for channels in self.stem]) not in (0, 3):
             raise ValueError(f"stem={list(self.stem)} must list the channels of three stages, or be empty")
         flag("cls", self.cls)
 
