@@ -72,7 +72,7 @@ def assert_same(got, expected):
 def _pickles(model):
     try:
         return bool(pickle.dumps(model))
-    except (pickle.PicklingError, AttributeError, TypeError):
+    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
         return False
 
 
