@@ -7,6 +7,7 @@ import torch
 from transformers import StaticCache
 
 import ropewalk as rw
+from ropewalk.hf.long import memory
 from tests.families import build
 
 from .census import assert_same, logits, tokens
@@ -65,6 +66,17 @@ def test_in_one_layer_a_dropped_span_was_never_read(make):
     rw.drop_span(model, cache, 3, 14)
     assert cache.get_seq_length() == 17
     assert_same(rw.hf.prefill(model, ids[:, -2:], cache=cache).logits, expected)
+
+
+def test_prefill_stops_after_one_chunk_if_the_cache_will_not_fit(monkeypatch):
+    model, chunks, growth = small(), [], 30 * 2 * 2 * 32 * 4  # tokens, layers, keys and values, channels, bytes
+    model.register_forward_hook(lambda *_: chunks.append(1))
+    monkeypatch.setattr(memory, "free_memory", lambda _: growth - 1)
+    with pytest.raises(MemoryError, match="a cache of 40 tokens"):
+        rw.hf.prefill(model, tokens(40), chunk=10)
+    assert len(chunks) == 1
+    monkeypatch.setattr(memory, "free_memory", lambda _: growth)
+    assert rw.hf.prefill(model, tokens(40), chunk=10).cache.get_seq_length() == 40
 
 
 def test_a_grouped_chat_outlives_its_length():

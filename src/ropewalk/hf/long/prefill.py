@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from ropewalk._checks import whole
 from ropewalk._errors import UnsupportedModel
 from ropewalk.hf.configs.scaling import read_scaling
+from ropewalk.hf.long.memory import check_growth
 from ropewalk.hf.patching import outermost
 from ropewalk.hf.patching.cached_keys import find_cache
 
@@ -37,6 +38,7 @@ def prefill(
 
     `attention_mask` covers the cached tokens and the new ones. `progress` shows a bar, with the time left, on
     standard error. To go on with `generate`, prefill all but the last token, then pass it every token and the cache.
+    A cache that will not fit in free memory is a MemoryError, after the first chunk.
     """
     if not isinstance(input_ids, Tensor) or input_ids.is_floating_point():
         raise TypeError(f"input_ids is a {getattr(input_ids, 'dtype', type(input_ids))}; pass a tensor of token ids")
@@ -50,10 +52,12 @@ def prefill(
     extension, tokens = vars(root).get("_ropewalk_extension"), int(lengths.max())
     if extension and tokens > extension.length:  # now, and not after minutes of work
         raise ValueError(f"input_ids reach {tokens} tokens, past length={extension.length}; extend the model further")
-    with _as_one_pass(root, lengths) if input_ids.shape[1] > chunk else nullcontext(), Progress(root, progress) as bar:
+    is_long = input_ids.shape[1] > chunk
+    with _as_one_pass(root, lengths) if is_long else nullcontext(), Progress(root, progress) as bar:
         bar.expect(bar.work(past, shape[1]))
-        for step in read_chunks(model, input_ids, cache, chunk, bar, attention_mask):
-            last = step
+        for index, last in enumerate(read_chunks(model, input_ids, cache, chunk, bar, attention_mask)):
+            if not index and is_long:  # the first chunk shows what a token costs
+                check_growth(last.cache, shape[1])
     return Prefilled(last.cache, last.logits[:, -1])
 
 
