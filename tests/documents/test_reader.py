@@ -90,6 +90,12 @@ def test_a_question_that_matches_nothing_says_so(manual):
     assert "even sample" in answer.notes[0]
 
 
+def test_documents_whose_cache_cannot_fit_are_refused_with_the_remedy(read, monkeypatch):
+    monkeypatch.setattr("ropewalk.hf.long.memory.free_memory", lambda device: 1000)
+    with pytest.raises(MemoryError, match=r"a --context under \d+ reads passages"):
+        Reader(tiny_model(), read(prose(0, 30))).ask("Why rope?")
+
+
 def test_a_longer_context_extends_the_model(read):
     documents, loaded = read(f"{prose(0, 30)} {KETTLE}"), tiny_model(512)
     assert prompt_of("Why the kettle?", documents, loaded)[0].read.share < 1

@@ -117,7 +117,10 @@ class Reader:
     def _read(self, ids: list[int]) -> Prefix:
         if self._prefix is None or self._prefix[0] != ids:
             self._prefix = None  # frees its cache first
-            self._prefix = ids, Prefix(self._model, self._prompts.opening + ids, self._progress)
+            try:
+                self._prefix = ids, Prefix(self._model, self._prompts.opening + ids, self._progress)
+            except MemoryError as error:
+                raise MemoryError(f"{error} (a --context under {len(ids)} reads passages instead)".strip()) from None
         return self._prefix[1]
 
 
