@@ -7,7 +7,7 @@ from typing import Any
 
 from huggingface_hub import errors, hf_hub_download
 
-_LARGEST_JSON = 200_000_000  # bytes; the largest tokenizers have 35 MB, and configs 2 MB
+_MOST_OF_TOKENIZER, _MOST_OF_CONFIG = 200, 20  # MB; the largest have 35 and 2
 Source = str | os.PathLike[str]
 
 
@@ -32,8 +32,9 @@ def model_file(source: Source, name: str) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > _LARGEST_JSON:
-        raise ValueError(f"{path} is over {_LARGEST_JSON // 10**6} MB, too large for a config")
+    most = _MOST_OF_TOKENIZER if path.name.startswith("tokenizer") else _MOST_OF_CONFIG
+    if path.stat().st_size > most * 10**6:
+        raise ValueError(f"{path} is over {most} MB, too large for a config")
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

@@ -253,6 +253,16 @@ def test_saved_results_are_not_taken_for_a_checkpoint_that_has_changed(command, 
     assert "another checkpoint" in command("--method", "none", "--save", tmp_path / "a")[2]
 
 
+def test_a_file_that_names_no_checkpoint_resumes(command, tmp_path):
+    command("--method", "none", "--save", tmp_path / "a")
+    saved = json.loads((tmp_path / "a").read_text())
+    del saved["setting"]["checkpoint"]
+    saved["runs"]["none"]["note"] = "stored"
+    (tmp_path / "a").write_text(json.dumps(saved))
+    assert command("--method", "yarn", "--save", tmp_path / "a")[0] == 0
+    assert json.loads((tmp_path / "a").read_text())["runs"]["none"] == saved["runs"]["none"]
+
+
 def test_a_full_disk_leaves_the_earlier_files_and_the_printed_results(command, tmp_path, monkeypatch):
     options = ("--save", tmp_path / "a", "--plot", tmp_path / "a.svg")
     command("--method", "none", *options)

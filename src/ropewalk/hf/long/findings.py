@@ -96,7 +96,8 @@ class Findings:
         """Take over the results of a saved file."""
         try:
             saved = json.loads(path.read_bytes())
-            differing = [name for name, value in self.setting.items() if saved["setting"].get(name) != value]
+            theirs = {"checkpoint": self.setting["checkpoint"]} | saved["setting"]  # a file of 0.1.0 names none
+            differing = [name for name, value in self.setting.items() if theirs[name] != value]
             window_perplexities = {int(length): value for length, value in saved["window_perplexities"].items()}
             runs = {
                 name: Run(**run | {"points": [Point(**point) for point in run["points"]]})
