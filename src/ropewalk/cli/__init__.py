@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -11,6 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 from ropewalk._errors import UnsupportedModel, is_out_of_memory
+from ropewalk.cli._interrupts import interruptible
 
 COMMANDS = ("check", "inspect", "measure", "ask", "detect", "segment", "ocr", "lines")
 
@@ -47,9 +47,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a redirected one on Windows would lose most of Unicode
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a job's time limit acts as Ctrl-C
     try:
-        options.run(options)
+        with interruptible():
+            options.run(options)
         sys.stdout.flush()
     except BrokenPipeError:
         return 141
@@ -64,7 +64,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"ropewalk {options.command}: out of memory; use a smaller model, input or batch", file=sys.stderr)
         return 1
     finally:
-        signal.signal(signal.SIGTERM, previous)
         _settle_output()
     return 0
 
