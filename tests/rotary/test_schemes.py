@@ -144,3 +144,11 @@ def test_shift_keeps_the_norm_under_yarn_in_any_layout():
     moved = rope.shift(rope(k, [10] * 3, token_dim=0), -4, token_dim=0)
     torch.testing.assert_close(moved, rope(k, [6] * 3, token_dim=0))
     assert (moved.norm() / k.norm()).item() == pytest.approx(1.138629)
+
+
+def test_a_sinusoidal_table_has_gradients_after_one_made_in_inference_mode():
+    with torch.inference_mode():
+        rw.sinusoidal([1.0], 2, theta=7)
+    positions = torch.tensor([0.5], requires_grad=True)
+    rw.sinusoidal(positions, 2, theta=7)[0, 0].backward()
+    torch.testing.assert_close(positions.grad, positions.detach().cos())

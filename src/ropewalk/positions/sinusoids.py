@@ -12,7 +12,8 @@ from ropewalk.kernels.reference import join_pairs
 from ropewalk.rotary.encoding import PAIRINGS, as_tensor
 from ropewalk.rotary.schemes import rope
 
-_remembered_rope = lru_cache(maxsize=16)(rope)  # building one takes longer than a short table
+# Building one takes longer than a short table. A later call may save its frequencies for a backward pass.
+_remembered_rope = lru_cache(maxsize=16)(torch.inference_mode(False)(rope))
 
 
 def sinusoidal(
