@@ -263,6 +263,13 @@ def test_a_file_that_names_no_checkpoint_resumes(command, tmp_path):
     assert json.loads((tmp_path / "a").read_text())["runs"]["none"] == saved["runs"]["none"]
 
 
+def test_a_read_only_file_is_not_replaced(command, tmp_path, monkeypatch):
+    (kept := tmp_path / "a.svg").write_text("kept")
+    monkeypatch.setattr(os, "access", lambda path, mode: path != kept)  # root could write to any file
+    assert "cannot be written" in command("--plot", kept)[2]
+    assert kept.read_text() == "kept"
+
+
 def test_a_full_disk_leaves_the_earlier_files_and_the_printed_results(command, tmp_path, monkeypatch):
     options = ("--save", tmp_path / "a", "--plot", tmp_path / "a.svg")
     command("--method", "none", *options)

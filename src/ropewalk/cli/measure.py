@@ -64,7 +64,8 @@ def _check_outputs(options: argparse.Namespace) -> None:
     """Refuse now what could not be written at the end."""
     check_plot(options.plot)
     for path in filter(None, (options.plot, options.save)):
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        needed = (path.parent, path) if path.exists() else (path.parent,)  # it is replaced from beside it
+        if path.is_dir() or not path.parent.is_dir() or not all(os.access(each, os.W_OK) for each in needed):
             raise ValueError(f"{path} cannot be written; name a file in a folder that exists")
 
 
