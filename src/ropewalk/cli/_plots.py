@@ -1,11 +1,10 @@
 """The `--plot` option."""
 
-import io
 from pathlib import Path
 from typing import Any
 
 from ropewalk._errors import require
-from ropewalk._files import write_whole
+from ropewalk._files import replacing
 
 
 def check_plot(path: Path | None) -> None:
@@ -16,6 +15,5 @@ def check_plot(path: Path | None) -> None:
 
 
 def save_plot(figure: Any, path: Path) -> None:
-    content = io.BytesIO()
-    figure.savefig(content, format=path.suffix[1:].lower())
-    write_whole(path, content.getvalue())
+    with replacing(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:].lower())

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
 from ropewalk._errors import UnsupportedModel
+from ropewalk.attention._plain import softmax
 from ropewalk.attention.alibi import alibi_attention, alibi_slopes
 from ropewalk.hf.patching.changes import Changes, Methods
 from ropewalk.hf.patching.report import Report
@@ -281,8 +282,7 @@ def _one_sequence(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: _Optio
     ahead = positions - positions[-q.shape[2] :, None]
     slopes = torch.tensor(options.slopes, dtype=table_dtype(q.dtype), device=q.device).view(-1, 1, 1)
     scores = (q * options.scale) @ k.mT + slopes * ahead
-    visible = mask & (ahead <= 0) if keys_only else mask
-    weights = (scores.where(visible, torch.finfo(scores.dtype).min).softmax(3) * visible).to(v.dtype)
+    weights = softmax(scores.where(mask & (ahead <= 0) if keys_only else mask, -torch.inf), 3)[0].to(v.dtype)
     weights = dropout(weights, options.dropout)
     return weights @ v, weights
 

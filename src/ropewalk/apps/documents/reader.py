@@ -44,9 +44,9 @@ class Answer:
     read: Reading
     notes: list[str]  # what was left out, cut short or not found
 
-    def to_json(self, *, ensure_ascii: bool = False) -> str:
+    def to_json(self) -> str:
         """On one line."""
-        line = json.dumps(asdict(self), ensure_ascii=ensure_ascii)
+        line = json.dumps(asdict(self), ensure_ascii=False)
         return line.translate({code: f"\\u{code:04x}" for code in _ESCAPED})
 
 

@@ -1,8 +1,6 @@
 """Transcribe vertical lines of historical Chinese, and train models that do."""
 
 import argparse
-import io
-import sys
 
 from ropewalk.cli.lines import read, score, synth, train
 from ropewalk.cli.lines._shared import Faults
@@ -18,8 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     options.command = f"lines {options.action}"
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a redirected output on Windows would have no Chinese
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     ACTIONS[options.action].run(options, faults := Faults(options.command))
     if faults.count and options.action != "train":  # a run that passed over a bad row has still made its model
         raise SystemExit(1)

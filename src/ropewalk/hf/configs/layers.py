@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ropewalk._checks import positive, whole
+from ropewalk._checks import MOST_CHANNELS, positive, whole
 from ropewalk.hf.configs.families import FAMILIES, Block, Config, Family
 from ropewalk.hf.configs.scaling import Proportional, read_scaling, scaling_type
 from ropewalk.hf.configs.sources import text_config
@@ -17,7 +17,6 @@ from ropewalk.rotary.scalings import Linear, Scaling
 from ropewalk.rotary.schemes import deal
 
 _NOT_ATTENTION = ("linear_attention", "conv", "recurrent")
-_WIDEST_HEAD = 65_536
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,8 +163,8 @@ def _settings(family: Family, config: Config, block: Block, values: dict[str, An
 
 
 def _head(width: Any) -> int:
-    if whole("head_dim", width) > _WIDEST_HEAD:
-        raise ValueError(f"head_dim={reprlib.repr(width)} is over the limit of {_WIDEST_HEAD:,}")
+    if whole("head_dim", width) > MOST_CHANNELS:
+        raise ValueError(f"head_dim={reprlib.repr(width)} is over the limit of {MOST_CHANNELS:,}")
     return width
 
 
